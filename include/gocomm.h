@@ -1,0 +1,321 @@
+/* gocomm: communication for distributed jobs whose workers come and go.
+ *
+ * This header is the reference for the C API. It is C99 and C++, and every
+ * function may be called from any thread.
+ *
+ *   job           the processes that met at one rendezvous
+ *   member        a stable slot in the job: the rank that a process had first
+ *   communicator  one immutable view of the job; its epoch starts at 0
+ *   rank          0..size-1, in member order
+ *   incarnation   a random number drawn at each init, so that a restarted
+ *                 process is a different peer
+ *   ticket        one string with the addresses, id and secret of a job
+ *
+ * Linking this library starts no thread, so a program may fork before its
+ * first call. In a child forked after that, calls give GOCOMM_ERR_FORKED.
+ */
+#ifndef GOCOMM_H
+#define GOCOMM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GOCOMM_VERSION "0.1.0"
+
+/* Checked handles: 0, a stale one or one of another kind is an error, never a crash. */
+typedef uint64_t gocomm_t, gocomm_request_t, gocomm_rendezvous_t;
+
+/* ---- Errors ---- */
+
+typedef enum {
+  GOCOMM_OK = 0,
+  GOCOMM_ERR_INVALID_ARGUMENT,
+  GOCOMM_ERR_NOT_FOUND,
+  GOCOMM_ERR_TIMEOUT,
+  GOCOMM_ERR_CANCELLED,
+  GOCOMM_ERR_TRUNCATED,
+  /* These five, like a timeout or cancel inside a collective, break the communicator. */
+  GOCOMM_ERR_PEER_UNAVAILABLE,
+  GOCOMM_ERR_PEER_RESTARTED,
+  GOCOMM_ERR_PEER_LEFT,
+  GOCOMM_ERR_ABORTED,
+  GOCOMM_ERR_MISMATCH,
+  GOCOMM_ERR_EXCLUDED,    /* the job went on without this process */
+  GOCOMM_ERR_NO_QUORUM,   /* too few members are in touch to decide safely */
+  GOCOMM_ERR_DENIED,      /* wrong job, secret or protocol version */
+  GOCOMM_ERR_LIMIT,       /* a stated size or count limit was passed */
+  GOCOMM_ERR_UNSUPPORTED,
+  GOCOMM_ERR_FORKED,
+  GOCOMM_ERR_SYSTEM,
+  GOCOMM_ERR_INTERNAL
+} gocomm_status_t;
+
+/* The calling thread's last failure. rank is the peer at fault, or -1. It is
+ * never NULL, and lives until that thread's next call that returns a status. */
+typedef struct { gocomm_status_t status; int rank; const char *message; } gocomm_error_t;
+const gocomm_error_t *gocomm_last_error(void);
+
+/* "GOCOMM_ERR_TIMEOUT" and so on. The string is static. */
+const char *gocomm_status_name(gocomm_status_t status);
+
+/* The version of the library in use, as in GOCOMM_VERSION. */
+const char *gocomm_version(void);
+
+/* Frees whatever the library returned through a pointer to a pointer. NULL is fine. */
+void gocomm_free(void *memory);
+
+/* ---- Options ----
+ *
+ * Each struct that the caller allocates begins with struct_size and has an
+ * _INIT macro. Structs grow at the end. The library touches nothing past
+ * struct_size, and refuses flags and non-zero fields that it does not know. */
+
+/* Every call that can wait takes this last. NULL means defaults. */
+typedef struct {
+  size_t struct_size;
+  uint32_t flags;
+  int64_t timeout_ms;        /* 0: the communicator's default; negative: none */
+  void *stream;              /* for device buffers; host buffers ignore it */
+  gocomm_request_t *request; /* not NULL: start the call, store its request here and return */
+} gocomm_opts_t;
+#define GOCOMM_OPTS_INIT { sizeof(gocomm_opts_t), 0, 0, NULL, NULL }
+
+/* Each call says which flags it takes, and refuses the others. */
+enum { GOCOMM_COLLECT = 1, GOCOMM_CACHED = 2, GOCOMM_NO_WAIT = 4, GOCOMM_REFRESH = 8,
+       GOCOMM_ON_DEMAND = 16, GOCOMM_FORCE = 32 };
+
+/* ---- Requests ----
+ *
+ * A request makes progress whether or not the caller is inside the library.
+ * Its buffers and out-pointers must live until a wait or test reports its end;
+ * options, keys, counts and rank lists are copied. The timeout given at its
+ * start is the deadline of the call itself. Finalize cancels what is pending. */
+
+/* Returns the call's result, sets the last error and frees the request. A wait
+ * that times out first leaves the request pending, and breaks nothing. */
+gocomm_status_t gocomm_wait(gocomm_request_t request, const gocomm_opts_t *opts);
+
+/* Never waits. Sets *done to 0 and returns GOCOMM_OK, or sets it to 1 and acts as a wait. */
+gocomm_status_t gocomm_test(gocomm_request_t request, int *done);
+
+/* Asks the call to end with GOCOMM_ERR_CANCELLED. It still needs its wait. */
+gocomm_status_t gocomm_cancel(gocomm_request_t request);
+
+/* 1 until a wait or test has freed the request, else 0. After GOCOMM_ERR_TIMEOUT
+ * it tells a wait that timed out from a call that did. */
+int gocomm_is_pending(gocomm_request_t request);
+
+/* ---- Life cycle ---- */
+
+/* A field that is left unset comes from the variable beside it. */
+typedef struct gocomm_config {
+  size_t struct_size;
+  const char *address;        /* GOCOMM_ADDRESS: a ticket, or HOST:PORT where rank 0 serves */
+  int rank;                   /* GOCOMM_RANK: the slot asked for; unset is -1 */
+  int size;                   /* GOCOMM_SIZE: the size of the first epoch */
+  const char *secret;         /* GOCOMM_SECRET: goes with HOST:PORT, unless that is loopback */
+  int64_t timeout_ms;         /* GOCOMM_TIMEOUT: the default deadline; negative: none */
+  int64_t failure_timeout_ms; /* GOCOMM_FAILURE_TIMEOUT: silence after which a member is lost */
+  const char *transports;     /* GOCOMM_TRANSPORTS: allowed data paths, such as "shm,tcp" */
+  const char *interface;      /* GOCOMM_INTERFACE: the interface or address to listen on */
+  const char *advertise;      /* GOCOMM_ADVERTISE: the host to announce instead */
+  const char *ports;          /* GOCOMM_PORTS: a range to listen in, such as "9000-9010" */
+  const char *log;            /* GOCOMM_LOG: debug, info, warn, error or off */
+} gocomm_config_t;
+#define GOCOMM_CONFIG_INIT \
+  { sizeof(gocomm_config_t), NULL, -1, 0, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL }
+
+/* Serves a rendezvous from this process. Free *ticket with gocomm_free. */
+gocomm_status_t gocomm_rendezvous_start(const gocomm_config_t *config, gocomm_rendezvous_t *rendezvous, char **ticket);
+gocomm_status_t gocomm_rendezvous_stop(gocomm_rendezvous_t rendezvous);
+
+/* Joins a job. With no settings at all, that is a job of one. A process that
+ * inits into a running job waits until the members reform. */
+gocomm_status_t gocomm_init(const gocomm_config_t *config, gocomm_t *comm, const gocomm_opts_t *opts);
+
+/* Frees the handle, whatever it returns. It answers gets and health checks
+ * until every peer has finalized or gone. On a broken communicator it returns
+ * at once; on a replaced one or a split part it frees only that handle. An
+ * exit without finalize or leave counts as a loss. */
+gocomm_status_t gocomm_finalize(gocomm_t comm, const gocomm_opts_t *opts);
+
+int gocomm_rank(gocomm_t comm); /* these three: -1 for a bad handle */
+int gocomm_size(gocomm_t comm);
+int64_t gocomm_epoch(gocomm_t comm);
+
+/* A ticket that reaches the job through its members. Free it with gocomm_free. */
+gocomm_status_t gocomm_ticket(gocomm_t comm, char **ticket);
+
+/* ---- Keys ----
+ *
+ * A key belongs to the rank that put it, and no fence is ever required. Keys
+ * and names have 1 to 1024 bytes, and values at most 16 MiB. A value comes back
+ * with a NUL after its last byte; free it with gocomm_free. */
+
+/* Stages a copy. GOCOMM_ON_DEMAND keeps it out of collecting fences. */
+gocomm_status_t gocomm_put(gocomm_t comm, const char *key, const void *value, size_t size, const gocomm_opts_t *opts);
+
+/* Makes all that is staged visible at once. */
+gocomm_status_t gocomm_commit(gocomm_t comm);
+
+/* A barrier over ranks (NULL: all). After it, no get returns anything older
+ * than what the owner committed before entering. GOCOMM_COLLECT, given by all
+ * of them, also fills every cache. */
+gocomm_status_t gocomm_fence(gocomm_t comm, const int *ranks, size_t nranks, const gocomm_opts_t *opts);
+
+/* Reads the local cache, or else waits until the owner commits that key.
+ *   GOCOMM_CACHED   no network; NOT_FOUND if it is not here
+ *   GOCOMM_NO_WAIT  asks the owner; NOT_FOUND if it is not committed yet
+ *   GOCOMM_REFRESH  skips the cache
+ * It gives NOT_FOUND when the owner finalizes without the key. */
+gocomm_status_t gocomm_get(gocomm_t comm, int rank, const char *key, void **value, size_t *size, const gocomm_opts_t *opts);
+
+/* Names are job-wide, and go with their publisher. Publishing another's name
+ * is INVALID_ARGUMENT. Lookup waits as get does, unless GOCOMM_NO_WAIT. */
+gocomm_status_t gocomm_publish(gocomm_t comm, const char *name, const void *value, size_t size, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_lookup(gocomm_t comm, const char *name, void **value, size_t *size, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_unpublish(gocomm_t comm, const char *name, const gocomm_opts_t *opts);
+
+/* ---- Health and membership ---- */
+
+/* Probes now, changes nothing, and works on a broken communicator. The default
+ * deadline is the failure timeout.
+ *   OK                the recorded incarnation answers
+ *   PEER_UNAVAILABLE  dead, unreachable, or silent until the deadline
+ *   PEER_RESTARTED    a new process has taken its place
+ *   PEER_LEFT         gone on purpose; the message has its reason */
+gocomm_status_t gocomm_check_peer_health(gocomm_t comm, int rank, const gocomm_opts_t *opts);
+
+/* Its strings live until the communicator is finalized. */
+typedef struct gocomm_peer {
+  size_t struct_size;
+  int member;
+  int pid;
+  uint64_t incarnation;
+  const char *host;
+  const char *transport; /* the path that host data takes, or would take: "shm" or "tcp" */
+} gocomm_peer_t;
+#define GOCOMM_PEER_INIT { sizeof(gocomm_peer_t), 0, 0, 0, NULL, NULL }
+
+/* Describes a rank. GOCOMM_CACHED reads the local record alone. */
+gocomm_status_t gocomm_peer(gocomm_t comm, int rank, gocomm_peer_t *peer, const gocomm_opts_t *opts);
+
+typedef enum {
+  GOCOMM_EVENT_FAILED = 1, /* a member was lost */
+  GOCOMM_EVENT_RESTARTED,  /* a new process asks for the slot of a lost member */
+  GOCOMM_EVENT_LEAVING,    /* a member announced its leave, and still communicates */
+  GOCOMM_EVENT_LEFT,       /* a member has gone on purpose */
+  GOCOMM_EVENT_JOINER,     /* a process waits for the next reform */
+  GOCOMM_EVENT_USER,       /* from gocomm_notify */
+  GOCOMM_EVENT_OVERFLOW    /* the queue was full; the message says how many were dropped */
+} gocomm_event_kind_t;
+
+typedef struct gocomm_event {
+  size_t struct_size;
+  gocomm_event_kind_t kind;
+  int rank;      /* whom it is about, as a rank of the epoch below; or -1 */
+  int64_t epoch; /* when it happened */
+  void *payload; /* NULL, or a user event's bytes: free them with gocomm_free */
+  size_t payload_size;
+  char message[512];
+} gocomm_event_t;
+#define GOCOMM_EVENT_INIT { sizeof(gocomm_event_t), GOCOMM_EVENT_FAILED, -1, 0, NULL, 0, { 0 } }
+
+/* Takes the oldest event. With GOCOMM_NO_WAIT an empty queue is NOT_FOUND. */
+gocomm_status_t gocomm_next_event(gocomm_t comm, gocomm_event_t *event, const gocomm_opts_t *opts);
+
+/* Queues a user event of at most 64 KiB at ranks (NULL: every other rank). */
+gocomm_status_t gocomm_notify(gocomm_t comm, const int *ranks, size_t nranks, const void *payload, size_t size, const gocomm_opts_t *opts);
+
+/* Says that this rank will go. It keeps communicating, and the next reform omits it. */
+gocomm_status_t gocomm_announce_leave(gocomm_t comm, const char *reason);
+
+/* Goes now: peers get PEER_LEFT with the reason. The handle still needs its finalize. */
+gocomm_status_t gocomm_leave(gocomm_t comm, const char *reason);
+
+/* Fails all that is pending, on every rank. The caller stays a member, and may reform. */
+gocomm_status_t gocomm_abort(gocomm_t comm, const char *reason);
+
+/* Gives every living member the same AND of their bits, on a broken communicator too. */
+gocomm_status_t gocomm_agree(gocomm_t comm, uint64_t *bits, const gocomm_opts_t *opts);
+
+/* Makes the next epoch: the survivors and the waiting joiners, once there are
+ * min_size of them. The other members' calls fail with ABORTED until they
+ * follow. The old handle still needs its finalize. GOCOMM_FORCE (on agree too)
+ * goes ahead without a quorum, and waives the promise of one group. */
+gocomm_status_t gocomm_reform(gocomm_t comm, int min_size, gocomm_t *next, const gocomm_opts_t *opts);
+
+/* A collective: ranks of one color form a part, ordered by key and then rank.
+ * A negative color gives *part = 0. A part cannot agree or reform. */
+gocomm_status_t gocomm_split(gocomm_t comm, int color, int key, gocomm_t *part, const gocomm_opts_t *opts);
+
+/* ---- Messages ----
+ *
+ * Messages between two ranks with one tag arrive in order. Tags are 0 or more. */
+
+enum { GOCOMM_ANY_SOURCE = -1, GOCOMM_ANY_TAG = -1 };
+
+typedef struct gocomm_message {
+  size_t struct_size;
+  int source;
+  int tag;
+  size_t size;
+} gocomm_message_t;
+#define GOCOMM_MESSAGE_INIT { sizeof(gocomm_message_t), -1, -1, 0 }
+
+gocomm_status_t gocomm_send(gocomm_t comm, const void *buffer, size_t size, int dest, int tag, const gocomm_opts_t *opts);
+
+/* message may be NULL. A message that does not fit gives TRUNCATED, fills in
+ * message, and stays receivable. */
+gocomm_status_t gocomm_recv(gocomm_t comm, void *buffer, size_t capacity, int source, int tag, gocomm_message_t *message, const gocomm_opts_t *opts);
+
+/* Waits for a message and leaves it receivable. With GOCOMM_NO_WAIT, none is NOT_FOUND. */
+gocomm_status_t gocomm_probe(gocomm_t comm, int source, int tag, gocomm_message_t *message, const gocomm_opts_t *opts);
+
+/* ---- Collectives ----
+ *
+ * They match in the order in which they were started; ranks that make different
+ * calls get MISMATCH. count is in elements a rank. counts has one entry a rank,
+ * is the same on every rank, and describes blocks that lie end to end.
+ *
+ * send == recv means in place: the buffer is then the larger of the two, with a
+ * rank's block at its own offset. Otherwise they must not overlap. A buffer that
+ * only the root uses may be NULL elsewhere.
+ *
+ * A reduction gives the same bits on every rank, and again on a rerun with the
+ * same layout. Integers wrap, integer AVG is refused, and MIN and MAX pass a
+ * NaN on. After an error the output is undefined, but the library never touches
+ * the buffers again. */
+
+typedef enum { GOCOMM_INT8, GOCOMM_UINT8, GOCOMM_INT16, GOCOMM_UINT16, GOCOMM_INT32, GOCOMM_UINT32,
+               GOCOMM_INT64, GOCOMM_UINT64, GOCOMM_FLOAT16, GOCOMM_BFLOAT16, GOCOMM_FLOAT32,
+               GOCOMM_FLOAT64 } gocomm_dtype_t;
+typedef enum { GOCOMM_SUM, GOCOMM_PROD, GOCOMM_MIN, GOCOMM_MAX, GOCOMM_AVG,
+               GOCOMM_BAND, GOCOMM_BOR, GOCOMM_BXOR } gocomm_op_t;
+
+gocomm_status_t gocomm_barrier(gocomm_t comm, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_broadcast(gocomm_t comm, void *buffer, size_t count, gocomm_dtype_t dtype, int root, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_reduce(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, gocomm_op_t op, int root, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_allreduce(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, gocomm_op_t op, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_gather(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, int root, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_gatherv(gocomm_t comm, const void *send, void *recv, const size_t *counts, gocomm_dtype_t dtype, int root, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_scatter(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, int root, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_scatterv(gocomm_t comm, const void *send, void *recv, const size_t *counts, gocomm_dtype_t dtype, int root, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_allgather(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_allgatherv(gocomm_t comm, const void *send, void *recv, const size_t *counts, gocomm_dtype_t dtype, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_reduce_scatter(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, gocomm_op_t op, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_reduce_scatterv(gocomm_t comm, const void *send, void *recv, const size_t *counts, gocomm_dtype_t dtype, gocomm_op_t op, const gocomm_opts_t *opts);
+gocomm_status_t gocomm_alltoall(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, const gocomm_opts_t *opts);
+
+/* Here each rank gives its own counts. In place, the two lists must be equal. */
+gocomm_status_t gocomm_alltoallv(gocomm_t comm, const void *send, void *recv, const size_t *send_counts, const size_t *recv_counts, gocomm_dtype_t dtype, const gocomm_opts_t *opts);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GOCOMM_H */

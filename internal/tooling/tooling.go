@@ -1,0 +1,68 @@
+// Package tooling holds the types that package core shares with the gocomm
+// command alone, which keeps them out of the public Go API.
+package tooling
+
+import "time"
+
+// Version is gocomm's version. A test keeps the header and the wheel in step.
+const Version = "0.1.0"
+
+// Supervisor is a launcher's side of its rendezvous. A slot is the GOCOMM_RANK
+// that the launcher gave to a process.
+type Supervisor interface {
+	// Exited tells the job that the process in a slot has ended, and how:
+	// "killed by SIGKILL" or "exited with status 3". If that happens before the
+	// job has started, the ranks that wait in init fail, unless the launcher
+	// is restarting the slot.
+	Exited(slot, pid int, how string, restarting bool)
+
+	// InLastEpoch reports whether the slot's latest process is, or was at its
+	// end, a member of the job's latest epoch. It is false for a process that a
+	// reform left out, and for a joiner that was never admitted. It is true for
+	// every slot while no job has started.
+	InLastEpoch(slot int) bool
+}
+
+// Health is how a member looks from outside.
+type Health string
+
+// The states of a member.
+const (
+	Healthy   Health = "ok"
+	Leaving   Health = "leaving"
+	Left      Health = "left"
+	Lost      Health = "lost"
+	Restarted Health = "restarted"
+	Silent    Health = "silent" // it did not answer, and the job has no verdict yet
+)
+
+// Job is a snapshot of a job, for gocomm status.
+type Job struct {
+	Started bool
+	Size    int
+	Missing []int // before the start: the ranks that have not arrived
+	Epoch   int64
+	Broken  string // the first cause, if the communicator is broken
+	Members []Member
+	Joiners []Process
+}
+
+// Process identifies a process.
+type Process struct {
+	Slot int
+	Host string
+	PID  int
+}
+
+// Member is one rank of a Job. All of its text is printable.
+type Member struct {
+	Process
+	Rank        int
+	Health      Health
+	Detail      string        // why, unless it is healthy
+	Collectives uint64        // how many it has entered in this epoch
+	Fences      uint64        // likewise, for fences over all ranks
+	Call        string        // such as "allreduce #412"; empty outside the library
+	CallTime    time.Duration // how long it has waited in Call
+	WaitsFor    []int         // the ranks that Call needs next, where known
+}

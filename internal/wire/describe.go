@@ -1,0 +1,42 @@
+package wire
+
+import (
+	"fmt"
+
+	"gocomm/internal/status"
+)
+
+// Where words a process as "node-b, pid 4711".
+func (m *Member) Where() string {
+	return fmt.Sprintf("%s, pid %d", status.Printable(m.GetHost()), m.GetPid())
+}
+
+// Describe words a rank as "rank 2 (node-b, pid 4711)".
+func (v *View) Describe(rank int) string {
+	return fmt.Sprintf("rank %d (%s)", rank, v.Members[rank].Where())
+}
+
+// Err is the cause as an error.
+func (c *Cause) Err() *status.Error {
+	return remoteError(c.GetStatus(), c.GetRank(), c.GetText())
+}
+
+// NewFailure prepares an error for the wire.
+func NewFailure(err error) *Failure {
+	e := status.From(err)
+	return &Failure{Status: uint32(e.Code), Rank: int32(e.Rank), Text: status.Printable(e.Message)}
+}
+
+// Err is the failure as an error.
+func (f *Failure) Err() *status.Error {
+	return remoteError(f.GetStatus(), f.GetRank(), f.GetText())
+}
+
+// remoteError trusts neither a peer's code nor its text: a failure must never
+// read as success.
+func remoteError(code uint32, rank int32, text string) *status.Error {
+	if code == uint32(status.OK) || code > uint32(status.Internal) {
+		code = uint32(status.Internal)
+	}
+	return &status.Error{Code: status.Code(code), Rank: int(rank), Message: status.Printable(text)}
+}
