@@ -1,0 +1,154 @@
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"syscall"
+	"time"
+
+	"gocomm/internal/handshake"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+const (
+	// stagger is how long one address may stay silent before the next is tried as well.
+	stagger = 200 * time.Millisecond
+	// handshakeTries covers a listener that dropped us among strangers, or for being frozen.
+	handshakeTries = 3
+)
+
+// DialError has what each address answered.
+type DialError []error
+
+func (e DialError) Error() string {
+	texts := make([]string, len(e))
+	for i, err := range e {
+		texts[i] = err.Error()
+	}
+	return status.Printable(strings.Join(texts, "; "))
+}
+
+// Unwrap lets errors.Is and errors.As look at every answer.
+func (e DialError) Unwrap() []error { return e }
+
+// Successor returns the process that answered in a member's place, on its host
+// and at its very address. That proves that the member's listener is gone.
+func Successor(err error, member *wire.Member) (handshake.Party, bool) {
+	answers, _ := errors.AsType[DialError](err)
+	for _, answer := range answers {
+		if wrong, ok := errors.AsType[*handshake.WrongPeerError](answer); ok && wrong.HostID == member.GetHostId() {
+			return wrong.Party, true
+		}
+	}
+	return handshake.Party{}, false
+}
+
+// DialMember connects to one incarnation, over its local socket if that can be reached.
+func (e *Endpoint) DialMember(ctx context.Context, member *wire.Member, purpose handshake.Purpose) (*Conn, error) {
+	if member.GetHostId() == e.Self.HostID {
+		if conn, err := e.DialLocal(ctx, member, purpose); err == nil {
+			return conn, nil
+		}
+	}
+	return e.Dial(ctx, member.GetAddresses(), purpose, member.GetIncarnation())
+}
+
+// DialLocal connects to a member's local socket.
+func (e *Endpoint) DialLocal(ctx context.Context, member *wire.Member, purpose handshake.Purpose) (*Conn, error) {
+	return e.dial(ctx, "unix", localName(member.GetIncarnation()), purpose, member.GetIncarnation())
+}
+
+// Dial returns the first TCP connection that passes the handshake, or a DialError.
+// wanted is the incarnation that must answer, or 0 for any.
+func (e *Endpoint) Dial(ctx context.Context, addresses []string, purpose handshake.Purpose, wanted uint64) (*Conn, error) {
+	if len(addresses) == 0 {
+		return nil, DialError{errors.New("no address is known")}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	type outcome struct {
+		conn *Conn
+		err  error
+	}
+	outcomes := make(chan outcome, len(addresses))
+	var winner *Conn
+	var failures DialError
+	for started, ended := 0, 0; ended < started || winner == nil && started < len(addresses); {
+		var next <-chan time.Time
+		if winner == nil && started < len(addresses) {
+			address := addresses[started]
+			started++
+			next = time.After(stagger)
+			e.Tasks.Go(func() {
+				o := outcome{err: errors.New("the dial panicked")}
+				defer func() { outcomes <- o }()
+				if o.conn, o.err = e.dial(ctx, "tcp", address, purpose, wanted); o.err != nil {
+					o.err = fmt.Errorf("%s: %w", address, o.err)
+				}
+			})
+		}
+		select {
+		case <-next:
+		case o := <-outcomes:
+			ended++
+			switch {
+			case o.err != nil:
+				failures = append(failures, o.err)
+			case winner == nil:
+				winner = o.conn
+				cancel()
+			default:
+				o.conn.close()
+			}
+		}
+	}
+	if winner == nil {
+		return nil, failures
+	}
+	return winner, nil
+}
+
+func (e *Endpoint) dial(ctx context.Context, network, address string, purpose handshake.Purpose, wanted uint64) (*Conn, error) {
+	for try := 1; ; try++ {
+		dialed, err := new(net.Dialer).DialContext(ctx, network, address)
+		if err != nil {
+			return nil, plain(ctx, err)
+		}
+		conn := track(dialed)
+		stop := context.AfterFunc(ctx, conn.close)
+		if dialed.LocalAddr().String() == dialed.RemoteAddr().String() {
+			err = syscall.ECONNREFUSED // TCP lets a dial to a free local port meet itself.
+		} else {
+			err = handshake.Dial(conn, &e.Credentials, e.Self, purpose, wanted)
+		}
+		if stop() && err == nil {
+			return conn, nil
+		}
+		conn.close()
+		if dropped := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET); !dropped || try == handshakeTries {
+			return nil, plain(ctx, err)
+		}
+	}
+}
+
+// plain drops package net's wording, which repeats the address.
+func plain(ctx context.Context, err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		if errno == syscall.EMFILE || errno == syscall.ENFILE {
+			return status.From(errno)
+		}
+		return errno
+	}
+	if ctx.Err() != nil {
+		return errors.New("no answer")
+	}
+	if errors.Is(err, io.EOF) {
+		return errors.New("the connection was closed during the handshake")
+	}
+	return err
+}

@@ -1,0 +1,84 @@
+// Package endpoint owns listening and dialing: which ports and addresses a
+// process uses, and getting a connection through the handshake. It knows nothing
+// of what is said afterwards.
+package endpoint
+
+import (
+	"fmt"
+	"net"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/fds"
+	"gocomm/internal/handshake"
+	"gocomm/internal/ticket"
+)
+
+// Endpoint is this process as one side of a job's connections.
+type Endpoint struct {
+	Credentials ticket.Credentials
+	Self        handshake.Party
+	Tasks       *tasks.Group
+}
+
+type socket interface {
+	net.Conn
+	syscall.Conn
+}
+
+// Conn is a connection whose descriptor is recorded in package fds.
+type Conn struct {
+	socket
+	close func()
+}
+
+func track(conn net.Conn) *Conn {
+	s := conn.(socket)
+	return &Conn{socket: s, close: fds.Track(s)}
+}
+
+// Close may be called more than once.
+func (c *Conn) Close() error {
+	c.close()
+	return nil
+}
+
+// Unix returns the connection if it is a local socket, else nil.
+func (c *Conn) Unix() *net.UnixConn {
+	conn, _ := c.socket.(*net.UnixConn)
+	return conn
+}
+
+// TryWrite writes what fits without waiting, and returns how much that was.
+func (c *Conn) TryWrite(b []byte) (written int) {
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			n, _ := unix.SendmsgN(int(fd), b, nil, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+			written = max(n, 0)
+		})
+	}
+	return written
+}
+
+// Dup returns a second, non-blocking descriptor of the socket, which Go's poller
+// does not watch. The caller closes it with fds.Close.
+func (c *Conn) Dup() (int, error) {
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	copied, dupErr := -1, error(nil)
+	if err := raw.Control(func(fd uintptr) { copied, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) }); err != nil {
+		return -1, err
+	}
+	if dupErr != nil {
+		return -1, fmt.Errorf("duplicating a socket: %w", dupErr)
+	}
+	fds.Add(copied)
+	return copied, nil
+}
+
+// localName is in the abstract namespace, so it leaves no file behind.
+func localName(incarnation uint64) string { return fmt.Sprintf("@gocomm-%016x", incarnation) }

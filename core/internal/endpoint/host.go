@@ -1,0 +1,68 @@
+package endpoint
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"hash/fnv"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/internal/handshake"
+	"gocomm/internal/wire"
+)
+
+// NewMember describes this process under a new incarnation. It has no addresses yet.
+func NewMember(slot int) *wire.Member {
+	host, _ := os.Hostname()
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return &wire.Member{
+		Slot:        int32(slot),
+		Incarnation: random(),
+		Host:        host,
+		Pid:         uint32(os.Getpid()),
+		HostId:      namespace(boot, "net"),
+		PidSpace:    namespace(boot, "pid"),
+		Cores:       cores(),
+	}
+}
+
+// PartyOf is a member as the handshake presents it.
+func PartyOf(m *wire.Member) handshake.Party {
+	return handshake.Party{Incarnation: m.GetIncarnation(), Slot: m.GetSlot(), HostID: m.GetHostId()}
+}
+
+// namespace identifies one of this process's namespaces among all machines. Where
+// the kernel will not tell, the process shares it with nobody.
+func namespace(boot []byte, kind string) uint64 {
+	name, err := os.Readlink("/proc/self/ns/" + kind)
+	if err != nil || len(boot) == 0 {
+		return random()
+	}
+	hash := fnv.New64a()
+	hash.Write(boot)
+	hash.Write([]byte(name))
+	return hash.Sum64()
+}
+
+// cores counts those that this process may use. One that is bound to a single
+// core is taken to be one of many so bound, and counts its parent's.
+func cores() uint32 {
+	var parent unix.CPUSet
+	if runtime.NumCPU() == 1 && unix.SchedGetaffinity(os.Getppid(), &parent) == nil {
+		return uint32(parent.Count())
+	}
+	return uint32(runtime.NumCPU())
+}
+
+// random is never 0, which stands for no incarnation.
+func random() uint64 {
+	for {
+		var b [8]byte
+		_, _ = rand.Read(b[:]) // Read never fails.
+		if value := binary.LittleEndian.Uint64(b[:]); value != 0 {
+			return value
+		}
+	}
+}

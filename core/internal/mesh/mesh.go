@@ -1,0 +1,153 @@
+// Package mesh owns the control connections between members: it makes them on
+// first use, keeps each peer's messages in order, pairs requests with answers,
+// and says when a connection ends. It knows nothing of ranks or of what the
+// messages mean, and decides nothing about who is alive.
+package mesh
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"gocomm/core/internal/endpoint"
+	"gocomm/internal/handshake"
+	"gocomm/internal/wire"
+)
+
+// Down says that a peer's connection ended, or that none could be made. Every
+// message that came over that connection has been delivered before.
+type Down struct {
+	Incarnation uint64
+	Err         error
+	Established bool // false: the dial failed
+	// Successor is the other incarnation of this job that answered at the peer's
+	// very address, on its host; else 0.
+	Successor uint64
+	SameSlot  bool // the successor holds or asks for the peer's slot
+}
+
+func (d *Down) Error() string { return d.Err.Error() }
+
+// Unwrap returns the reason.
+func (d *Down) Unwrap() error { return d.Err }
+
+// Handler hears from the mesh, on the mesh's goroutines.
+type Handler interface {
+	// Message must not block: the peer's later messages wait behind it.
+	Message(from uint64, message *wire.Envelope)
+	// Request has a goroutine of its own. ctx ends if the asker gives up or goes.
+	Request(ctx context.Context, from uint64, request *wire.Envelope) (*wire.Envelope, error)
+	Down(down Down)
+}
+
+// Mesh is one process's control connections.
+type Mesh struct {
+	endpoint *endpoint.Endpoint
+	handler  Handler
+
+	mu     sync.Mutex
+	peers  map[uint64]*peer
+	lastID uint64
+	closed bool
+}
+
+// New makes a mesh with no connections.
+func New(e *endpoint.Endpoint, handler Handler) *Mesh {
+	return &Mesh{endpoint: e, handler: handler, peers: map[uint64]*peer{}}
+}
+
+// Send queues a message and never blocks. It connects on first use, and again
+// after a connection has ended. Messages to one peer arrive in order, or the
+// peer is reported Down. A Member that has only its Incarnation reaches a peer
+// that is connected already. Membership messages overtake all others that are
+// still queued.
+func (m *Mesh) Send(to *wire.Member, message *wire.Envelope) {
+	if p := m.reach(to); p != nil {
+		p.send(message)
+	}
+}
+
+// Watch makes sure that there is a connection, so that its end is reported.
+func (m *Mesh) Watch(member *wire.Member) { m.reach(member) }
+
+// Drop closes the connections to a peer, after one try to write what is queued.
+// There is no Down report.
+func (m *Mesh) Drop(incarnation uint64) {
+	m.mu.Lock()
+	p := m.peers[incarnation]
+	delete(m.peers, incarnation)
+	m.mu.Unlock()
+	if p != nil {
+		p.close(nil, errors.New("the connection was dropped"))
+	}
+}
+
+// Close writes last, if it is not nil, on every connection, and closes them all.
+// It does not wait for any peer.
+func (m *Mesh) Close(last *wire.Envelope) {
+	m.mu.Lock()
+	peers := m.peers
+	m.peers, m.closed = nil, true
+	m.mu.Unlock()
+	var farewell []byte
+	if last != nil {
+		farewell = encode(last)
+	}
+	for _, p := range peers {
+		p.close(farewell, errClosed)
+	}
+}
+
+var errClosed = errors.New("this process has left the job")
+
+// Accept serves a connection that a peer dialed, until it ends.
+func (m *Mesh) Accept(conn *endpoint.Conn, from handshake.Party) {
+	// A dialer that tried several addresses closes all but one. The one that it
+	// keeps opens with an empty frame, and only then is its end news.
+	stop := context.AfterFunc(m.endpoint.Tasks.Context(), func() { _ = conn.Close() })
+	err := wire.Read(conn, &wire.Envelope{})
+	stop()
+	var p *peer
+	if err == nil {
+		p, _ = m.peer(from.Incarnation, true)
+	}
+	if p == nil {
+		_ = conn.Close()
+		return
+	}
+	p.serve(conn)
+}
+
+// reach returns the peer, and dials it if it is new. It returns nil once the mesh is closed.
+func (m *Mesh) reach(member *wire.Member) *peer {
+	p, isNew := m.peer(member.GetIncarnation(), len(member.GetAddresses()) > 0)
+	if isNew {
+		m.endpoint.Tasks.Go(func() { p.dial(member) })
+	}
+	return p
+}
+
+func (m *Mesh) peer(incarnation uint64, create bool) (p *peer, isNew bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if p = m.peers[incarnation]; p != nil || m.closed || !create {
+		return p, false
+	}
+	p = newPeer(m, incarnation)
+	m.peers[incarnation] = p
+	return p, true
+}
+
+// fail forgets a peer, so that the next message dials afresh, and reports it once.
+func (m *Mesh) fail(p *peer, down Down) {
+	m.mu.Lock()
+	current := m.peers[p.incarnation] == p
+	if current {
+		delete(m.peers, p.incarnation)
+	}
+	m.mu.Unlock()
+	if current {
+		m.handler.Down(down)
+	}
+	p.close(nil, &down)
+}
