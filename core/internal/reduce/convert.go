@@ -1,0 +1,60 @@
+package reduce
+
+import "math"
+
+// The one NaN that each type's results use.
+const (
+	nanFloat16  = 0x7e00
+	nanBFloat16 = 0x7fc0
+	nanFloat32  = 0x7fc00000
+	nanFloat64  = 0x7ff8000000000000
+)
+
+func toFloat64(x float64) uint64 {
+	if math.IsNaN(x) {
+		return nanFloat64
+	}
+	return math.Float64bits(x)
+}
+
+func toFloat32(x float32) uint32 {
+	if math.IsNaN(float64(x)) {
+		return nanFloat32
+	}
+	return math.Float32bits(x)
+}
+
+// shiftRound drops the low n bits of x, rounding to nearest even.
+func shiftRound(x uint32, n uint) uint32 { return (x + 1<<(n-1) - 1 + x>>n&1) >> n }
+
+func fromBFloat16(x uint16) float32 { return math.Float32frombits(uint32(x) << 16) }
+
+func toBFloat16(x float32) uint16 { return uint16(shiftRound(toFloat32(x), 16)) }
+
+// A float16 has 13 fraction bits fewer than a float32, and this much less bias.
+const float16Rebias = (127 - 15) << 23
+
+func fromFloat16(x uint16) float32 {
+	sign, rest := uint32(x&0x8000)<<16, uint32(x&0x7fff)
+	switch {
+	case rest >= 0x7c00: // infinite or NaN
+		return math.Float32frombits(sign | 0x7f800000 | rest<<13)
+	case rest < 0x0400: // denormal
+		return math.Float32frombits(sign | math.Float32bits(float32(rest)*0x1p-24))
+	}
+	return math.Float32frombits(sign | (rest<<13 + float16Rebias))
+}
+
+func toFloat16(x float32) uint16 {
+	all := math.Float32bits(x)
+	sign, rest := uint16(all>>16&0x8000), all&0x7fffffff
+	switch exponent := uint(rest >> 23); {
+	case rest > 0x7f800000:
+		return nanFloat16
+	case exponent < 127-25:
+		return sign
+	case exponent < 127-14: // denormal
+		return sign | uint16(shiftRound(rest&0x7fffff|0x800000, 126-exponent))
+	}
+	return sign | uint16(min(shiftRound(rest-float16Rebias, 13), 0x7c00))
+}

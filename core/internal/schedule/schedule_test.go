@@ -1,0 +1,246 @@
+package schedule
+
+import (
+	"flag"
+	"fmt"
+	"math/bits"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"gocomm/internal/data"
+)
+
+// TestMain sets defaults, which the command line may replace.
+func TestMain(m *testing.M) {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "150", "rapid.nofailfile": "true"} {
+		if err := flag.Set(name, value); err != nil {
+			panic(err)
+		}
+	}
+	os.Exit(m.Run())
+}
+
+var thresholds = []int{
+	cacheLine, sharedSegment, networkSegment, pipelineSegments * sharedSegment, pipelineSegments * networkSegment,
+	wholePair, wholeCrowded, wholeOther, shortTotal, shortBlock, starAllgather, forwardedBlock, Eager,
+}
+
+func eachCollective(t *testing.T, test func(*testing.T, data.Collective)) {
+	t.Helper()
+	for c := data.Barrier; c <= data.Split; c++ {
+		t.Run(c.String(), func(t *testing.T) { test(t, c) })
+	}
+}
+
+// hostsOf places n ranks, each on the host that place gives.
+func hostsOf(n int, place func(rank int) int) []uint64 {
+	hosts := make([]uint64, n)
+	for rank := range hosts {
+		hosts[rank] = uint64(place(rank))
+	}
+	return hosts
+}
+
+// placements gives one host, a host each, and hosts filled one by one, in turn and unevenly.
+func placements(n, k int) [][]uint64 {
+	return [][]uint64{
+		hostsOf(n, func(int) int { return 0 }),
+		hostsOf(n, func(rank int) int { return rank }),
+		hostsOf(n, func(rank int) int { return rank / k }),
+		hostsOf(n, func(rank int) int { return rank % k }),
+		hostsOf(n, func(rank int) int { return bits.OnesCount(uint(rank * k)) }),
+	}
+}
+
+func uniform(c data.Collective, hosts []uint64, crowded bool, count int) *scenario {
+	n := len(hosts)
+	s := &scenario{Collective: c, Hosts: hosts, Crowded: crowded, Root: n / 2, ElemSize: 4, Average: c.Reduces()}
+	s.Counts = slices.Repeat([]int{count}, n)
+	s.Matrix = slices.Repeat([][]int{s.Counts}, n)
+	return s
+}
+
+func drawScenario(t *rapid.T, c data.Collective) *scenario {
+	random := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
+	n := rapid.OneOf(rapid.IntRange(1, 9), rapid.IntRange(flatRanks-1, 41)).Draw(t, "ranks")
+	k := rapid.IntRange(2, 20).Draw(t, "spread")
+	hosts := append(placements(n, k), hostsOf(n, func(int) int { return random.IntN(k) }))
+	elemSize := 1 << rapid.IntRange(0, 3).Draw(t, "log of element size")
+	edge := rapid.SampledFrom(thresholds).Draw(t, "threshold")
+	sizes := []int{0, random.IntN(100), edge, edge / n, edge * n, random.IntN(2 * edge), random.IntN(2 * edge * n)}
+	size := sizes[random.IntN(len(sizes))]
+	if c == data.Alltoall || c == data.Alltoallv {
+		size = min(size, 64<<20/(n*n)+2*networkSegment) // keeps the test quick
+	}
+	count := max(0, size/elemSize+rapid.IntRange(-1, 1).Draw(t, "nudge"))
+
+	s := uniform(c, hosts[random.IntN(len(hosts))], rapid.Bool().Draw(t, "crowded"), count)
+	s.ElemSize, s.Root = elemSize, random.IntN(n)
+	s.Average = s.Average && rapid.Bool().Draw(t, "average")
+	if !c.Varying() {
+		return s
+	}
+	empty := rapid.IntRange(0, 4).Draw(t, "quarters empty")
+	vary := func() []int {
+		counts := make([]int, n)
+		for i := range counts {
+			if random.IntN(4) >= empty {
+				counts[i] = []int{count, random.IntN(2*count + 2)}[random.IntN(2)]
+			}
+		}
+		return counts
+	}
+	s.Counts = vary()
+	symmetric := rapid.Bool().Draw(t, "symmetric")
+	for from := range n {
+		s.Matrix[from] = vary()
+		for to := 0; symmetric && to < from; to++ {
+			s.Matrix[from][to] = s.Matrix[to][from]
+		}
+	}
+	return s
+}
+
+func TestPlansMatchTheReference(t *testing.T) {
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		rapid.Check(t, func(t *rapid.T) {
+			s := drawScenario(t, c)
+			t.Logf("%+v", *s)
+			seed := rapid.Uint64().Draw(t, "interleaving")
+			apart := s.verify(t, 0, seed)
+			inPlace := rapid.OneOf(rapid.Just(s.all()), rapid.Uint64()).Draw(t, "in place")
+			require.Equal(t, apart, s.verify(t, inPlace, seed+1), "the order of reduction changed")
+		})
+	})
+}
+
+func TestCountsAbove2To31(t *testing.T) {
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		for _, hosts := range [][]uint64{{0}, {0, 0}, {0, 0, 0}, {0, 1, 2}, {0, 1, 0, 1, 1}} {
+			s := uniform(c, hosts, len(hosts) == 3, 1<<31+5)
+			s.verify(t, 0b01101, 1)
+		}
+	})
+}
+
+func TestPlansStayBounded(t *testing.T) {
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		var plan Plan
+		for _, n := range []int{2, 3, 8, 40} {
+			for i, hosts := range placements(n, 3) {
+				for count := 1; count < 1<<40; count *= 31 {
+					s := uniform(c, hosts, i%2 == 0, count)
+					call := s.call(NewLayout(hosts, s.Crowded), count%n, true)
+					plan.Build(&call)
+					_, size := call.Extents()
+					require.LessOrEqual(t, len(plan.Steps), 4*maxMessages, "%d ranks, count %d", n, count)
+					require.LessOrEqual(t, plan.Scratch, max(2<<20, size/512), "%d ranks, count %d", n, count)
+				}
+			}
+		}
+	})
+}
+
+func TestPeersGrowAsLogN(t *testing.T) {
+	const n = 1000
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		counts := []int{0, 2, 1 << 20}
+		switch c {
+		case data.Alltoallv:
+			return // every pair must talk
+		case data.Gather, data.Gatherv, data.Scatter, data.Scatterv, data.Alltoall:
+			counts = counts[:2] // large blocks go direct
+		default:
+		}
+		var plan Plan
+		for _, hosts := range placements(n, 8) {
+			for _, count := range counts {
+				s, l := uniform(c, hosts, false, count), NewLayout(hosts, false)
+				for _, rank := range []int{0, 1, s.Root, n - 1} {
+					call := s.call(l, rank, false)
+					plan.Build(&call)
+					peers := map[int]bool{}
+					for _, step := range plan.Steps {
+						if isMessage(step) {
+							peers[step.Peer] = true
+						}
+					}
+					require.LessOrEqual(t, len(peers), 2*bits.Len(n)+2, "rank %d, count %d", rank, count)
+				}
+			}
+		}
+	})
+}
+
+func TestHostsExchangeTheDataOnlyOnce(t *testing.T) {
+	const n, hostCount, count = 24, 4, 1 << 10
+	for c, copies := range map[data.Collective]int{data.Broadcast: 1, data.Reduce: 1, data.Allreduce: 2, data.Allgather: n} {
+		for _, count := range []int{count, count << 12} {
+			s := uniform(c, hostsOf(n, func(rank int) int { return rank % hostCount }), false, count)
+			crossing := 0
+			for rank, p := range s.start(t, 0).ranks {
+				for _, step := range p.plan.Steps {
+					if step.Action == Send && s.Hosts[step.Peer] != s.Hosts[rank] {
+						crossing += step.Size
+					}
+				}
+			}
+			require.LessOrEqual(t, crossing, hostCount*copies*count*s.ElemSize, "%v of %d", c, count)
+		}
+	}
+}
+
+func TestAlltoallvNoticesCountsThatDiffer(t *testing.T) {
+	counts := []int{0, 1, sharedSegment / 4, sharedSegment / 2, sharedSegment/2 + 1, 1 << 31, 1 << 32}
+	l := NewLayout([]uint64{0, 0}, false)
+	for _, sent := range counts {
+		for _, expected := range counts {
+			if sent == expected {
+				continue
+			}
+			j := job{ranks: []*process{
+				newProcess(Call{Collective: data.Alltoallv, Layout: l, ElemSize: 4, Counts: []int{0, sent}, RecvCounts: []int{0, 0}}),
+				newProcess(Call{Collective: data.Alltoallv, Layout: l, ElemSize: 4, Counts: []int{0, 0}, RecvCounts: []int{expected, 0}, Rank: 1}),
+			}}
+			require.ErrorIs(t, j.run(rand.New(rand.NewPCG(1, 0))), errMismatch, "sent %d, expected %d", sent, expected)
+		}
+	}
+}
+
+func TestBuildReusesItsMemory(t *testing.T) {
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		var reused Plan
+		for _, n := range []int{2, 5, 20} {
+			for _, hosts := range placements(n, 3) {
+				for _, count := range []int{1 << 20, 2} {
+					call := uniform(c, hosts, false, count).call(NewLayout(hosts, n == 5), 0, false)
+					require.Zero(t, testing.AllocsPerRun(3, func() { reused.Build(&call) }))
+					var fresh Plan
+					fresh.Build(&call)
+					require.Equal(t, fresh.Steps, reused.Steps)
+					require.Equal(t, fresh.Scratch, reused.Scratch)
+				}
+			}
+		}
+	})
+}
+
+func BenchmarkBuild(b *testing.B) {
+	for _, n := range []int{2, 8} {
+		for c := data.Barrier; c < data.Split; c++ {
+			b.Run(fmt.Sprintf("%v/%d", c, n), func(b *testing.B) {
+				hosts := make([]uint64, n)
+				call := uniform(c, hosts, false, 2).call(NewLayout(hosts, n > 2), 0, false)
+				var plan Plan
+				for b.Loop() {
+					plan.Build(&call)
+				}
+			})
+		}
+	}
+}

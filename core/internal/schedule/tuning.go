@@ -1,0 +1,53 @@
+package schedule
+
+// Every choice between algorithms rests on these. Sizes are in bytes. They decide
+// which messages travel, so a change to one is a change of protocol.
+const (
+	cacheLine = 64
+
+	// Large data moves in segments, which are still in cache when they are
+	// passed on. One fits in a shared-memory ring with room to spare.
+	sharedSegment  = 128 << 10
+	networkSegment = 256 << 10
+	// Segments grow once a plan would pass about this many messages.
+	maxMessages = 8192
+
+	// Up to this many ranks may all talk to one rank, or all to each other.
+	flatRanks = 16
+
+	// The largest allreduce that sends whole buffers, which takes half the
+	// rounds of one that sends parts. None may exceed Eager.
+	wholePair    = 128 << 10 // two ranks, for which it moves no more bytes
+	wholeCrowded = 64 << 10
+	wholeOther   = 16 << 10
+
+	// A tree is pipelined from this many segments.
+	pipelineSegments = 3
+
+	// Blocks travel together, in log n rounds, up to this total or this mean size.
+	shortTotal = 1 << 20
+	shortBlock = 4 << 10
+
+	// The largest total that a flat allgather passes through one rank.
+	starAllgather = 4 << 10
+
+	// The largest block that an alltoall forwards through other ranks.
+	forwardedBlock = 512
+	// Otherwise it talks to this many peers at once, and starts this many
+	// segments for each in a round.
+	alltoallPeers    = 8
+	alltoallSegments = 4
+)
+
+// segment gives the size in which to move size bytes, if each segment takes the
+// given number of messages.
+func (l *Layout) segment(size, messages int) int {
+	least := networkSegment
+	if l.hosts == 1 {
+		least = sharedSegment
+	}
+	if size <= least {
+		return least
+	}
+	return max(least, share(size, max(1, maxMessages/messages)))
+}
