@@ -1,0 +1,215 @@
+// Package label merges the output of many processes into one stream, a whole
+// labelled line at a time. It knows nothing of ranks or of how they end.
+package label
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// MaxLine is the longest line that is held back until it is whole. A longer
+	// one is passed on in pieces, and is broken only where another line cuts in.
+	MaxLine = 1 << 20
+
+	// A terminal is shown an unfinished line after this long: it may be a prompt
+	// or a progress bar.
+	promptDelay = 250 * time.Millisecond
+
+	firstBuffer = 4 << 10
+	busyBuffer  = 64 << 10
+)
+
+// A device is what one or two sinks write to.
+type device struct {
+	mu      sync.Mutex
+	open    *Stream // whose line is unfinished
+	scratch []byte
+}
+
+// Sink is an output descriptor that many streams share.
+type Sink struct {
+	*device
+	fd       int
+	terminal bool
+	failed   bool
+	onError  func(error)
+}
+
+// Sinks wraps standard output and error. onError hears of each sink's first
+// failed write, after which that sink discards what it is given.
+func Sinks(outFD, errFD int, onError func(error)) (stdout, stderr *Sink) {
+	sink := func(fd int) *Sink {
+		_, err := unix.IoctlGetTermios(fd, unix.TCGETS)
+		return &Sink{device: new(device), fd: fd, terminal: err == nil, onError: onError}
+	}
+	stdout, stderr = sink(outFD), sink(errFD)
+	// After 2>&1 they must take turns. Otherwise a stalled one must not hold up the other.
+	var a, b unix.Stat_t
+	if unix.Fstat(outFD, &a) == nil && unix.Fstat(errFD, &b) == nil && a.Dev == b.Dev && a.Ino == b.Ino {
+		stderr.device = stdout.device
+	}
+	return stdout, stderr
+}
+
+// Println writes one line with no label.
+func (k *Sink) Println(line string) { k.emit(&Stream{}, []byte(line), true) }
+
+// emit labels and writes text. With last, it also ends the stream's line.
+func (k *Sink) emit(from *Stream, text []byte, last bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	out := k.scratch[:0]
+	for line := range bytes.Lines(text) {
+		if k.open != from {
+			if k.open != nil {
+				out = append(out, '\n')
+			}
+			out = append(out, from.prefix...)
+		}
+		out = append(out, line...)
+		k.open = from
+		if line[len(line)-1] == '\n' {
+			k.open = nil
+		}
+	}
+	if last && k.open == from {
+		out, k.open = append(out, '\n'), nil
+	}
+	k.scratch = out
+	k.write(out)
+}
+
+// write avoids os.File, which ends the process when descriptor 1 or 2 is a broken pipe.
+func (k *Sink) write(out []byte) {
+	for len(out) > 0 && !k.failed {
+		n, err := unix.Write(k.fd, out)
+		switch {
+		case err == nil:
+			out = out[n:]
+		case errors.Is(err, unix.EAGAIN):
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(k.fd), Events: unix.POLLOUT}}, -1)
+		case !errors.Is(err, unix.EINTR):
+			k.failed = true
+			k.onError(err)
+		}
+	}
+}
+
+// Stream copies one pipe to a sink.
+type Stream struct {
+	sink   *Sink
+	prefix string
+	pipe   *os.File
+	held   []byte // the start of a line
+	done   chan struct{}
+
+	mu        sync.Mutex // orders the pipe's deadlines
+	finishing bool
+}
+
+// Open starts a stream whose lines get prefix, and returns the descriptor that
+// feeds it. The caller closes that.
+func (k *Sink) Open(prefix string) (*Stream, int, error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, -1, err
+	}
+	_ = unix.SetNonblock(ends[0], true) // It cannot fail on a new pipe.
+	s := &Stream{sink: k, prefix: prefix, pipe: os.NewFile(uintptr(ends[0]), "output"), done: make(chan struct{})}
+	go s.copy(ends[0])
+	return s, ends[1], nil
+}
+
+// Done is closed once all of the stream has been written.
+func (s *Stream) Done() <-chan struct{} { return s.done }
+
+// Finish ends the stream after what is in the pipe now, even if a writer remains.
+func (s *Stream) Finish() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.finishing = true
+	_ = s.pipe.SetReadDeadline(time.Now()) // It fails if the stream has ended.
+}
+
+// wakeAt sets the pipe's deadline, and reports false once Finish has set its own.
+func (s *Stream) wakeAt(deadline time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.finishing {
+		_ = s.pipe.SetReadDeadline(deadline)
+	}
+	return !s.finishing
+}
+
+func (s *Stream) copy(fd int) {
+	defer close(s.done)
+	s.follow()
+	left, _ := unix.IoctlGetInt(fd, unix.TIOCINQ)
+	for left > 0 {
+		n, err := unix.Read(fd, s.room())
+		if err != nil || n == 0 {
+			break
+		}
+		s.took(n)
+		left -= n
+	}
+	s.sink.emit(s, s.held, true)
+	s.held = nil
+	_ = s.pipe.Close()
+}
+
+// follow copies until the pipe ends or Finish is called.
+func (s *Stream) follow() {
+	var due time.Time
+	for s.wakeAt(due) {
+		n, err := s.pipe.Read(s.room())
+		s.took(n)
+		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return
+		}
+		if !due.IsZero() && !time.Now().Before(due) {
+			s.pass(len(s.held))
+		}
+		switch {
+		case len(s.held) == 0:
+			due = time.Time{}
+		case s.sink.terminal && len(s.held) <= n: // The line began in this read.
+			due = time.Now().Add(promptDelay)
+		}
+	}
+}
+
+// room is the free space after the held bytes.
+func (s *Stream) room() []byte {
+	if len(s.held) == cap(s.held) {
+		s.held = slices.Grow(s.held, max(firstBuffer, len(s.held)))
+	}
+	return s.held[len(s.held):cap(s.held)]
+}
+
+// took accounts for n bytes read into room, and passes on the lines that they end.
+func (s *Stream) took(n int) {
+	before := len(s.held)
+	s.held = s.held[:before+n]
+	full := len(s.held) == cap(s.held)
+	if end := bytes.LastIndexByte(s.held[before:], '\n'); end >= 0 {
+		s.pass(before + end + 1)
+	} else if len(s.held) > MaxLine {
+		s.pass(len(s.held))
+	}
+	if full && cap(s.held) < busyBuffer {
+		s.held = slices.Grow(s.held, busyBuffer)
+	}
+}
+
+func (s *Stream) pass(n int) {
+	s.sink.emit(s, s.held[:n], false)
+	s.held = s.held[:copy(s.held, s.held[n:])]
+}

@@ -1,0 +1,69 @@
+// Package report turns a snapshot of a job into what gocomm status prints, and
+// works out who is holding up the rest. It never talks to the job.
+package report
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"gocomm/internal/data"
+	"gocomm/internal/status"
+	"gocomm/internal/tooling"
+)
+
+// Holdups says, by rank, why each of the members that hold up the rest does so.
+func Holdups(job *tooling.Job) map[int]string {
+	var collectives, fences uint64 // the furthest that anyone waits in
+	waiters := map[int][]int{}     // by the rank that they wait for
+	for _, m := range job.Members {
+		if !active(m) || m.Call == "" {
+			continue
+		}
+		name, _, _ := strings.Cut(m.Call, " ")
+		if name == "fence" {
+			fences = max(fences, m.Fences)
+		} else if isCollective(name) {
+			collectives = max(collectives, m.Collectives)
+		}
+		for _, rank := range m.WaitsFor {
+			waiters[rank] = append(waiters[rank], m.Rank)
+		}
+	}
+	why := map[int]string{}
+	for _, m := range job.Members {
+		switch {
+		case m.Health == tooling.Silent:
+			why[m.Rank] = "does not answer"
+		case !active(m):
+		case m.Collectives < collectives:
+			why[m.Rank] = fmt.Sprintf("has entered %d of %s", m.Collectives, count(collectives, "collective"))
+		case m.Fences < fences:
+			why[m.Rank] = fmt.Sprintf("has entered %d of %s", m.Fences, count(fences, "fence"))
+		case m.Call == "" && len(waiters[m.Rank]) > 0:
+			why[m.Rank] = "is awaited by " + status.Ranks(sorted(waiters[m.Rank]))
+		}
+	}
+	return why
+}
+
+// active reports whether m answered, and still takes part in calls.
+func active(m tooling.Member) bool { return m.Health == tooling.Healthy || m.Health == tooling.Leaving }
+
+func isCollective(name string) bool {
+	for c := data.Barrier; c <= data.Split; c++ {
+		if c.String() == name {
+			return true
+		}
+	}
+	return false
+}
+
+func count[N int | uint64](n N, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+func sorted(ranks []int) []int { return slices.Compact(slices.Sorted(slices.Values(ranks))) }
