@@ -21,9 +21,79 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Membership is one message of the membership protocol.
+type Verdict_Kind int32
+
+const (
+	Verdict_SILENT Verdict_Kind = 0 // it may well be alive
+	Verdict_CLOSED Verdict_Kind = 1 // its connection ended, and no other could be made
+	Verdict_EXITED Verdict_Kind = 2
+	Verdict_LEFT   Verdict_Kind = 3
+)
+
+// Enum value maps for Verdict_Kind.
+var (
+	Verdict_Kind_name = map[int32]string{
+		0: "SILENT",
+		1: "CLOSED",
+		2: "EXITED",
+		3: "LEFT",
+	}
+	Verdict_Kind_value = map[string]int32{
+		"SILENT": 0,
+		"CLOSED": 1,
+		"EXITED": 2,
+		"LEFT":   3,
+	}
+)
+
+func (x Verdict_Kind) Enum() *Verdict_Kind {
+	p := new(Verdict_Kind)
+	*p = x
+	return p
+}
+
+func (x Verdict_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Verdict_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_internal_wire_membership_proto_enumTypes[0].Descriptor()
+}
+
+func (Verdict_Kind) Type() protoreflect.EnumType {
+	return &file_internal_wire_membership_proto_enumTypes[0]
+}
+
+func (x Verdict_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Verdict_Kind.Descriptor instead.
+func (Verdict_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{4, 0}
+}
+
+// Membership is one message of the membership protocol (docs/membership.md).
+// Ranks in it are those of the sender's epoch. A set of ranks has bit r%64 of
+// word r/64 set for rank r.
 type Membership struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Epoch int64                  `protobuf:"zigzag64,1,opt,name=epoch,proto3" json:"epoch,omitempty"` // the sender's, or -1 if it has no view yet
+	Rank  uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`     // the sender's
+	// Types that are valid to be assigned to Body:
+	//
+	//	*Membership_Ping
+	//	*Membership_Pong
+	//	*Membership_News
+	//	*Membership_Tally
+	//	*Membership_Proposal
+	//	*Membership_Holdup
+	//	*Membership_Decided
+	//	*Membership_Behind
+	//	*Membership_View
+	//	*Membership_Dismissal
+	//	*Membership_Finished
+	Body          isMembership_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -58,13 +128,1156 @@ func (*Membership) Descriptor() ([]byte, []int) {
 	return file_internal_wire_membership_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *Membership) GetEpoch() int64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *Membership) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *Membership) GetBody() isMembership_Body {
+	if x != nil {
+		return x.Body
+	}
+	return nil
+}
+
+func (x *Membership) GetPing() *Ping {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Ping); ok {
+			return x.Ping
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetPong() *Pong {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Pong); ok {
+			return x.Pong
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetNews() *News {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_News); ok {
+			return x.News
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetTally() *Tally {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Tally); ok {
+			return x.Tally
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetProposal() *Proposal {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Proposal); ok {
+			return x.Proposal
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetHoldup() *Holdup {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Holdup); ok {
+			return x.Holdup
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetDecided() *Proposal {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Decided); ok {
+			return x.Decided
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetBehind() bool {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Behind); ok {
+			return x.Behind
+		}
+	}
+	return false
+}
+
+func (x *Membership) GetView() *View {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_View); ok {
+			return x.View
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetDismissal() *Dismissal {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Dismissal); ok {
+			return x.Dismissal
+		}
+	}
+	return nil
+}
+
+func (x *Membership) GetFinished() bool {
+	if x != nil {
+		if x, ok := x.Body.(*Membership_Finished); ok {
+			return x.Finished
+		}
+	}
+	return false
+}
+
+type isMembership_Body interface {
+	isMembership_Body()
+}
+
+type Membership_Ping struct {
+	Ping *Ping `protobuf:"bytes,3,opt,name=ping,proto3,oneof"`
+}
+
+type Membership_Pong struct {
+	Pong *Pong `protobuf:"bytes,4,opt,name=pong,proto3,oneof"`
+}
+
+type Membership_News struct {
+	News *News `protobuf:"bytes,5,opt,name=news,proto3,oneof"`
+}
+
+type Membership_Tally struct {
+	Tally *Tally `protobuf:"bytes,6,opt,name=tally,proto3,oneof"`
+}
+
+type Membership_Proposal struct {
+	Proposal *Proposal `protobuf:"bytes,7,opt,name=proposal,proto3,oneof"`
+}
+
+type Membership_Holdup struct {
+	Holdup *Holdup `protobuf:"bytes,8,opt,name=holdup,proto3,oneof"`
+}
+
+type Membership_Decided struct {
+	Decided *Proposal `protobuf:"bytes,9,opt,name=decided,proto3,oneof"` // this proposal ends the sender's epoch
+}
+
+type Membership_Behind struct {
+	Behind bool `protobuf:"varint,10,opt,name=behind,proto3,oneof"` // asks for the receiver's view
+}
+
+type Membership_View struct {
+	View *View `protobuf:"bytes,11,opt,name=view,proto3,oneof"`
+}
+
+type Membership_Dismissal struct {
+	Dismissal *Dismissal `protobuf:"bytes,12,opt,name=dismissal,proto3,oneof"`
+}
+
+type Membership_Finished struct {
+	Finished bool `protobuf:"varint,13,opt,name=finished,proto3,oneof"` // every member is in finalize, and the sender goes
+}
+
+func (*Membership_Ping) isMembership_Body() {}
+
+func (*Membership_Pong) isMembership_Body() {}
+
+func (*Membership_News) isMembership_Body() {}
+
+func (*Membership_Tally) isMembership_Body() {}
+
+func (*Membership_Proposal) isMembership_Body() {}
+
+func (*Membership_Holdup) isMembership_Body() {}
+
+func (*Membership_Decided) isMembership_Body() {}
+
+func (*Membership_Behind) isMembership_Body() {}
+
+func (*Membership_View) isMembership_Body() {}
+
+func (*Membership_Dismissal) isMembership_Body() {}
+
+func (*Membership_Finished) isMembership_Body() {}
+
+// Ping asks for a Pong. A joiner's ping is its application as well.
+type Ping struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sent          int64                  `protobuf:"varint,1,opt,name=sent,proto3" json:"sent,omitempty"` // the sender's clock, in nanoseconds
+	Applicant     *Applicant             `protobuf:"bytes,2,opt,name=applicant,proto3" json:"applicant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ping) Reset() {
+	*x = Ping{}
+	mi := &file_internal_wire_membership_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ping) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ping) ProtoMessage() {}
+
+func (x *Ping) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ping.ProtoReflect.Descriptor instead.
+func (*Ping) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Ping) GetSent() int64 {
+	if x != nil {
+		return x.Sent
+	}
+	return 0
+}
+
+func (x *Ping) GetApplicant() *Applicant {
+	if x != nil {
+		return x.Applicant
+	}
+	return nil
+}
+
+type Pong struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Sent  int64                  `protobuf:"varint,1,opt,name=sent,proto3" json:"sent,omitempty"` // as in the ping
+	// For how many more nanoseconds the sender is sure to accuse no neighbour.
+	Patience      int64     `protobuf:"varint,2,opt,name=patience,proto3" json:"patience,omitempty"`
+	Refused       bool      `protobuf:"varint,3,opt,name=refused,proto3" json:"refused,omitempty"`  // it takes no joiners
+	Contacts      []*Member `protobuf:"bytes,4,rep,name=contacts,proto3" json:"contacts,omitempty"` // others that a joiner may ask
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pong) Reset() {
+	*x = Pong{}
+	mi := &file_internal_wire_membership_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pong) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pong) ProtoMessage() {}
+
+func (x *Pong) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pong.ProtoReflect.Descriptor instead.
+func (*Pong) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Pong) GetSent() int64 {
+	if x != nil {
+		return x.Sent
+	}
+	return 0
+}
+
+func (x *Pong) GetPatience() int64 {
+	if x != nil {
+		return x.Patience
+	}
+	return 0
+}
+
+func (x *Pong) GetRefused() bool {
+	if x != nil {
+		return x.Refused
+	}
+	return false
+}
+
+func (x *Pong) GetContacts() []*Member {
+	if x != nil {
+		return x.Contacts
+	}
+	return nil
+}
+
+// News is facts that are flooded to every member. They only ever add up.
+type News struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Causes        []*Cause               `protobuf:"bytes,1,rep,name=causes,proto3" json:"causes,omitempty"`
+	Verdicts      []*Verdict             `protobuf:"bytes,2,rep,name=verdicts,proto3" json:"verdicts,omitempty"`
+	Intents       []*Intent              `protobuf:"bytes,3,rep,name=intents,proto3" json:"intents,omitempty"`
+	Applicants    []*Applicant           `protobuf:"bytes,4,rep,name=applicants,proto3" json:"applicants,omitempty"`
+	Agreements    uint64                 `protobuf:"varint,5,opt,name=agreements,proto3" json:"agreements,omitempty"` // how many rounds of agree have been opened
+	Agreed        *Proposal              `protobuf:"bytes,6,opt,name=agreed,proto3" json:"agreed,omitempty"`          // the outcome of the latest one
+	Farewell      *Verdict               `protobuf:"bytes,7,opt,name=farewell,proto3" json:"farewell,omitempty"`      // the sender leaves; this holds in any epoch
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *News) Reset() {
+	*x = News{}
+	mi := &file_internal_wire_membership_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *News) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*News) ProtoMessage() {}
+
+func (x *News) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use News.ProtoReflect.Descriptor instead.
+func (*News) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *News) GetCauses() []*Cause {
+	if x != nil {
+		return x.Causes
+	}
+	return nil
+}
+
+func (x *News) GetVerdicts() []*Verdict {
+	if x != nil {
+		return x.Verdicts
+	}
+	return nil
+}
+
+func (x *News) GetIntents() []*Intent {
+	if x != nil {
+		return x.Intents
+	}
+	return nil
+}
+
+func (x *News) GetApplicants() []*Applicant {
+	if x != nil {
+		return x.Applicants
+	}
+	return nil
+}
+
+func (x *News) GetAgreements() uint64 {
+	if x != nil {
+		return x.Agreements
+	}
+	return 0
+}
+
+func (x *News) GetAgreed() *Proposal {
+	if x != nil {
+		return x.Agreed
+	}
+	return nil
+}
+
+func (x *News) GetFarewell() *Verdict {
+	if x != nil {
+		return x.Farewell
+	}
+	return nil
+}
+
+// Verdict says that a member is gone.
+type Verdict struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Rank  uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
+	Kind  Verdict_Kind           `protobuf:"varint,2,opt,name=kind,proto3,enum=gocomm.wire.Verdict_Kind" json:"kind,omitempty"`
+	How   string                 `protobuf:"bytes,3,opt,name=how,proto3" json:"how,omitempty"` // "killed by SIGKILL", or a leaver's reason
+	// It is gone for good, and cannot have agreed to anything without us.
+	Proof         bool   `protobuf:"varint,4,opt,name=proof,proto3" json:"proof,omitempty"`
+	Restarted     bool   `protobuf:"varint,5,opt,name=restarted,proto3" json:"restarted,omitempty"`
+	Witness       uint32 `protobuf:"varint,6,opt,name=witness,proto3" json:"witness,omitempty"` // the rank that saw it first
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Verdict) Reset() {
+	*x = Verdict{}
+	mi := &file_internal_wire_membership_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Verdict) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Verdict) ProtoMessage() {}
+
+func (x *Verdict) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
+func (*Verdict) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Verdict) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *Verdict) GetKind() Verdict_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Verdict_SILENT
+}
+
+func (x *Verdict) GetHow() string {
+	if x != nil {
+		return x.How
+	}
+	return ""
+}
+
+func (x *Verdict) GetProof() bool {
+	if x != nil {
+		return x.Proof
+	}
+	return false
+}
+
+func (x *Verdict) GetRestarted() bool {
+	if x != nil {
+		return x.Restarted
+	}
+	return false
+}
+
+func (x *Verdict) GetWitness() uint32 {
+	if x != nil {
+		return x.Witness
+	}
+	return 0
+}
+
+// Intent is an announced leave: the member takes no further part in a reform.
+type Intent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rank          uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
+	Reason        string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	Proof         bool                   `protobuf:"varint,3,opt,name=proof,proto3" json:"proof,omitempty"`       // as in a Verdict
+	Abstains      bool                   `protobuf:"varint,4,opt,name=abstains,proto3" json:"abstains,omitempty"` // it never took part in this epoch's reform
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Intent) Reset() {
+	*x = Intent{}
+	mi := &file_internal_wire_membership_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Intent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Intent) ProtoMessage() {}
+
+func (x *Intent) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Intent.ProtoReflect.Descriptor instead.
+func (*Intent) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Intent) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *Intent) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Intent) GetProof() bool {
+	if x != nil {
+		return x.Proof
+	}
+	return false
+}
+
+func (x *Intent) GetAbstains() bool {
+	if x != nil {
+		return x.Abstains
+	}
+	return false
+}
+
+// Applicant is a joiner. The higher attempt wins, and at a tie withdrawn does.
+type Applicant struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Member        *Member                `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
+	Attempt       uint64                 `protobuf:"varint,2,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	Withdrawn     bool                   `protobuf:"varint,3,opt,name=withdrawn,proto3" json:"withdrawn,omitempty"`
+	Order         uint64                 `protobuf:"varint,4,opt,name=order,proto3" json:"order,omitempty"` // a logical time, which tells the latest claim for a slot
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Applicant) Reset() {
+	*x = Applicant{}
+	mi := &file_internal_wire_membership_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Applicant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Applicant) ProtoMessage() {}
+
+func (x *Applicant) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Applicant.ProtoReflect.Descriptor instead.
+func (*Applicant) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Applicant) GetMember() *Member {
+	if x != nil {
+		return x.Member
+	}
+	return nil
+}
+
+func (x *Applicant) GetAttempt() uint64 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
+}
+
+func (x *Applicant) GetWithdrawn() bool {
+	if x != nil {
+		return x.Withdrawn
+	}
+	return false
+}
+
+func (x *Applicant) GetOrder() uint64 {
+	if x != nil {
+		return x.Order
+	}
+	return 0
+}
+
+// Tally travels up the tree, and sums up the sender's subtree. A vote in it is
+// also a promise to accept nothing from a lower ballot.
+type Tally struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Reform        bool                   `protobuf:"varint,1,opt,name=reform,proto3" json:"reform,omitempty"` // else it is about agree
+	Round         uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	Ballot        uint32                 `protobuf:"varint,3,opt,name=ballot,proto3" json:"ballot,omitempty"` // the rank that leads
+	Voters        []uint64               `protobuf:"fixed64,4,rep,packed,name=voters,proto3" json:"voters,omitempty"`
+	Quitters      []uint64               `protobuf:"fixed64,5,rep,packed,name=quitters,proto3" json:"quitters,omitempty"`   // they voted, but their calls have ended
+	Acceptors     []uint64               `protobuf:"fixed64,6,rep,packed,name=acceptors,proto3" json:"acceptors,omitempty"` // they hold this ballot's proposal
+	Accepted      *Proposal              `protobuf:"bytes,7,opt,name=accepted,proto3" json:"accepted,omitempty"`            // the latest of an earlier ballot
+	Zeros         uint64                 `protobuf:"fixed64,8,opt,name=zeros,proto3" json:"zeros,omitempty"`                // the bits that some voter has clear
+	Reformer      uint32                 `protobuf:"varint,9,opt,name=reformer,proto3" json:"reformer,omitempty"`           // 1 + a rank that is in reform instead, or 0
+	MinSize       uint32                 `protobuf:"varint,10,opt,name=min_size,json=minSize,proto3" json:"min_size,omitempty"`
+	Cautious      bool                   `protobuf:"varint,11,opt,name=cautious,proto3" json:"cautious,omitempty"` // some voter does not force
+	Renamings     []*Renaming            `protobuf:"bytes,12,rep,name=renamings,proto3" json:"renamings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tally) Reset() {
+	*x = Tally{}
+	mi := &file_internal_wire_membership_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tally) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tally) ProtoMessage() {}
+
+func (x *Tally) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tally.ProtoReflect.Descriptor instead.
+func (*Tally) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Tally) GetReform() bool {
+	if x != nil {
+		return x.Reform
+	}
+	return false
+}
+
+func (x *Tally) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *Tally) GetBallot() uint32 {
+	if x != nil {
+		return x.Ballot
+	}
+	return 0
+}
+
+func (x *Tally) GetVoters() []uint64 {
+	if x != nil {
+		return x.Voters
+	}
+	return nil
+}
+
+func (x *Tally) GetQuitters() []uint64 {
+	if x != nil {
+		return x.Quitters
+	}
+	return nil
+}
+
+func (x *Tally) GetAcceptors() []uint64 {
+	if x != nil {
+		return x.Acceptors
+	}
+	return nil
+}
+
+func (x *Tally) GetAccepted() *Proposal {
+	if x != nil {
+		return x.Accepted
+	}
+	return nil
+}
+
+func (x *Tally) GetZeros() uint64 {
+	if x != nil {
+		return x.Zeros
+	}
+	return 0
+}
+
+func (x *Tally) GetReformer() uint32 {
+	if x != nil {
+		return x.Reformer
+	}
+	return 0
+}
+
+func (x *Tally) GetMinSize() uint32 {
+	if x != nil {
+		return x.MinSize
+	}
+	return 0
+}
+
+func (x *Tally) GetCautious() bool {
+	if x != nil {
+		return x.Cautious
+	}
+	return false
+}
+
+func (x *Tally) GetRenamings() []*Renaming {
+	if x != nil {
+		return x.Renamings
+	}
+	return nil
+}
+
+// Renaming replaces a survivor's published names.
+type Renaming struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rank          uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
+	Names         [][]byte               `protobuf:"bytes,2,rep,name=names,proto3" json:"names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Renaming) Reset() {
+	*x = Renaming{}
+	mi := &file_internal_wire_membership_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Renaming) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Renaming) ProtoMessage() {}
+
+func (x *Renaming) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Renaming.ProtoReflect.Descriptor instead.
+func (*Renaming) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Renaming) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *Renaming) GetNames() [][]byte {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
+// Proposal travels down the tree: an outcome of agree, or the difference between
+// this view and the next.
+type Proposal struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Reform        bool                   `protobuf:"varint,1,opt,name=reform,proto3" json:"reform,omitempty"`
+	Round         uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	Ballot        uint32                 `protobuf:"varint,3,opt,name=ballot,proto3" json:"ballot,omitempty"`
+	Zeros         uint64                 `protobuf:"fixed64,4,opt,name=zeros,proto3" json:"zeros,omitempty"`
+	Reformer      uint32                 `protobuf:"varint,5,opt,name=reformer,proto3" json:"reformer,omitempty"`
+	Omitted       []uint64               `protobuf:"fixed64,6,rep,packed,name=omitted,proto3" json:"omitted,omitempty"`
+	Renamings     []*Renaming            `protobuf:"bytes,7,rep,name=renamings,proto3" json:"renamings,omitempty"`
+	Joiners       []*Member              `protobuf:"bytes,8,rep,name=joiners,proto3" json:"joiners,omitempty"` // with their slots
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Proposal) Reset() {
+	*x = Proposal{}
+	mi := &file_internal_wire_membership_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Proposal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Proposal) ProtoMessage() {}
+
+func (x *Proposal) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Proposal.ProtoReflect.Descriptor instead.
+func (*Proposal) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Proposal) GetReform() bool {
+	if x != nil {
+		return x.Reform
+	}
+	return false
+}
+
+func (x *Proposal) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *Proposal) GetBallot() uint32 {
+	if x != nil {
+		return x.Ballot
+	}
+	return 0
+}
+
+func (x *Proposal) GetZeros() uint64 {
+	if x != nil {
+		return x.Zeros
+	}
+	return 0
+}
+
+func (x *Proposal) GetReformer() uint32 {
+	if x != nil {
+		return x.Reformer
+	}
+	return 0
+}
+
+func (x *Proposal) GetOmitted() []uint64 {
+	if x != nil {
+		return x.Omitted
+	}
+	return nil
+}
+
+func (x *Proposal) GetRenamings() []*Renaming {
+	if x != nil {
+		return x.Renamings
+	}
+	return nil
+}
+
+func (x *Proposal) GetJoiners() []*Member {
+	if x != nil {
+		return x.Joiners
+	}
+	return nil
+}
+
+// Holdup travels down the tree when a decision is slow, for the text of a timeout.
+type Holdup struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Reform        bool                   `protobuf:"varint,1,opt,name=reform,proto3" json:"reform,omitempty"`
+	Round         uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	Missing       []uint64               `protobuf:"fixed64,3,rep,packed,name=missing,proto3" json:"missing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holdup) Reset() {
+	*x = Holdup{}
+	mi := &file_internal_wire_membership_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holdup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holdup) ProtoMessage() {}
+
+func (x *Holdup) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holdup.ProtoReflect.Descriptor instead.
+func (*Holdup) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Holdup) GetReform() bool {
+	if x != nil {
+		return x.Reform
+	}
+	return false
+}
+
+func (x *Holdup) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *Holdup) GetMissing() []uint64 {
+	if x != nil {
+		return x.Missing
+	}
+	return nil
+}
+
+// Dismissal tells a process that the sender no longer counts it as a member.
+type Dismissal struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Verdict       *Verdict               `protobuf:"bytes,1,opt,name=verdict,proto3" json:"verdict,omitempty"`  // unless the sender is in a later epoch
+	Answer        bool                   `protobuf:"varint,2,opt,name=answer,proto3" json:"answer,omitempty"`   // the sender can hear the receiver
+	Quorate       bool                   `protobuf:"varint,3,opt,name=quorate,proto3" json:"quorate,omitempty"` // the sender's side can go on
+	Agreed        *Proposal              `protobuf:"bytes,4,opt,name=agreed,proto3" json:"agreed,omitempty"`    // the outcome of the last agree of the epoch before
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Dismissal) Reset() {
+	*x = Dismissal{}
+	mi := &file_internal_wire_membership_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Dismissal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Dismissal) ProtoMessage() {}
+
+func (x *Dismissal) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_membership_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Dismissal.ProtoReflect.Descriptor instead.
+func (*Dismissal) Descriptor() ([]byte, []int) {
+	return file_internal_wire_membership_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Dismissal) GetVerdict() *Verdict {
+	if x != nil {
+		return x.Verdict
+	}
+	return nil
+}
+
+func (x *Dismissal) GetAnswer() bool {
+	if x != nil {
+		return x.Answer
+	}
+	return false
+}
+
+func (x *Dismissal) GetQuorate() bool {
+	if x != nil {
+		return x.Quorate
+	}
+	return false
+}
+
+func (x *Dismissal) GetAgreed() *Proposal {
+	if x != nil {
+		return x.Agreed
+	}
+	return nil
+}
+
 var File_internal_wire_membership_proto protoreflect.FileDescriptor
 
 const file_internal_wire_membership_proto_rawDesc = "" +
 	"\n" +
-	"\x1einternal/wire/membership.proto\x12\vgocomm.wire\"\f\n" +
+	"\x1einternal/wire/membership.proto\x12\vgocomm.wire\x1a\x1ainternal/wire/member.proto\"\x95\x04\n" +
 	"\n" +
-	"MembershipB\x16Z\x14gocomm/internal/wireb\x06proto3"
+	"Membership\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x12R\x05epoch\x12\x12\n" +
+	"\x04rank\x18\x02 \x01(\rR\x04rank\x12'\n" +
+	"\x04ping\x18\x03 \x01(\v2\x11.gocomm.wire.PingH\x00R\x04ping\x12'\n" +
+	"\x04pong\x18\x04 \x01(\v2\x11.gocomm.wire.PongH\x00R\x04pong\x12'\n" +
+	"\x04news\x18\x05 \x01(\v2\x11.gocomm.wire.NewsH\x00R\x04news\x12*\n" +
+	"\x05tally\x18\x06 \x01(\v2\x12.gocomm.wire.TallyH\x00R\x05tally\x123\n" +
+	"\bproposal\x18\a \x01(\v2\x15.gocomm.wire.ProposalH\x00R\bproposal\x12-\n" +
+	"\x06holdup\x18\b \x01(\v2\x13.gocomm.wire.HoldupH\x00R\x06holdup\x121\n" +
+	"\adecided\x18\t \x01(\v2\x15.gocomm.wire.ProposalH\x00R\adecided\x12\x18\n" +
+	"\x06behind\x18\n" +
+	" \x01(\bH\x00R\x06behind\x12'\n" +
+	"\x04view\x18\v \x01(\v2\x11.gocomm.wire.ViewH\x00R\x04view\x126\n" +
+	"\tdismissal\x18\f \x01(\v2\x16.gocomm.wire.DismissalH\x00R\tdismissal\x12\x1c\n" +
+	"\bfinished\x18\r \x01(\bH\x00R\bfinishedB\x06\n" +
+	"\x04body\"P\n" +
+	"\x04Ping\x12\x12\n" +
+	"\x04sent\x18\x01 \x01(\x03R\x04sent\x124\n" +
+	"\tapplicant\x18\x02 \x01(\v2\x16.gocomm.wire.ApplicantR\tapplicant\"\x81\x01\n" +
+	"\x04Pong\x12\x12\n" +
+	"\x04sent\x18\x01 \x01(\x03R\x04sent\x12\x1a\n" +
+	"\bpatience\x18\x02 \x01(\x03R\bpatience\x12\x18\n" +
+	"\arefused\x18\x03 \x01(\bR\arefused\x12/\n" +
+	"\bcontacts\x18\x04 \x03(\v2\x13.gocomm.wire.MemberR\bcontacts\"\xcc\x02\n" +
+	"\x04News\x12*\n" +
+	"\x06causes\x18\x01 \x03(\v2\x12.gocomm.wire.CauseR\x06causes\x120\n" +
+	"\bverdicts\x18\x02 \x03(\v2\x14.gocomm.wire.VerdictR\bverdicts\x12-\n" +
+	"\aintents\x18\x03 \x03(\v2\x13.gocomm.wire.IntentR\aintents\x126\n" +
+	"\n" +
+	"applicants\x18\x04 \x03(\v2\x16.gocomm.wire.ApplicantR\n" +
+	"applicants\x12\x1e\n" +
+	"\n" +
+	"agreements\x18\x05 \x01(\x04R\n" +
+	"agreements\x12-\n" +
+	"\x06agreed\x18\x06 \x01(\v2\x15.gocomm.wire.ProposalR\x06agreed\x120\n" +
+	"\bfarewell\x18\a \x01(\v2\x14.gocomm.wire.VerdictR\bfarewell\"\xe2\x01\n" +
+	"\aVerdict\x12\x12\n" +
+	"\x04rank\x18\x01 \x01(\rR\x04rank\x12-\n" +
+	"\x04kind\x18\x02 \x01(\x0e2\x19.gocomm.wire.Verdict.KindR\x04kind\x12\x10\n" +
+	"\x03how\x18\x03 \x01(\tR\x03how\x12\x14\n" +
+	"\x05proof\x18\x04 \x01(\bR\x05proof\x12\x1c\n" +
+	"\trestarted\x18\x05 \x01(\bR\trestarted\x12\x18\n" +
+	"\awitness\x18\x06 \x01(\rR\awitness\"4\n" +
+	"\x04Kind\x12\n" +
+	"\n" +
+	"\x06SILENT\x10\x00\x12\n" +
+	"\n" +
+	"\x06CLOSED\x10\x01\x12\n" +
+	"\n" +
+	"\x06EXITED\x10\x02\x12\b\n" +
+	"\x04LEFT\x10\x03\"f\n" +
+	"\x06Intent\x12\x12\n" +
+	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n" +
+	"\x05proof\x18\x03 \x01(\bR\x05proof\x12\x1a\n" +
+	"\babstains\x18\x04 \x01(\bR\babstains\"\x86\x01\n" +
+	"\tApplicant\x12+\n" +
+	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x18\n" +
+	"\aattempt\x18\x02 \x01(\x04R\aattempt\x12\x1c\n" +
+	"\twithdrawn\x18\x03 \x01(\bR\twithdrawn\x12\x14\n" +
+	"\x05order\x18\x04 \x01(\x04R\x05order\"\xf0\x02\n" +
+	"\x05Tally\x12\x16\n" +
+	"\x06reform\x18\x01 \x01(\bR\x06reform\x12\x14\n" +
+	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x16\n" +
+	"\x06ballot\x18\x03 \x01(\rR\x06ballot\x12\x16\n" +
+	"\x06voters\x18\x04 \x03(\x06R\x06voters\x12\x1a\n" +
+	"\bquitters\x18\x05 \x03(\x06R\bquitters\x12\x1c\n" +
+	"\tacceptors\x18\x06 \x03(\x06R\tacceptors\x121\n" +
+	"\baccepted\x18\a \x01(\v2\x15.gocomm.wire.ProposalR\baccepted\x12\x14\n" +
+	"\x05zeros\x18\b \x01(\x06R\x05zeros\x12\x1a\n" +
+	"\breformer\x18\t \x01(\rR\breformer\x12\x19\n" +
+	"\bmin_size\x18\n" +
+	" \x01(\rR\aminSize\x12\x1a\n" +
+	"\bcautious\x18\v \x01(\bR\bcautious\x123\n" +
+	"\trenamings\x18\f \x03(\v2\x15.gocomm.wire.RenamingR\trenamings\"4\n" +
+	"\bRenaming\x12\x12\n" +
+	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x14\n" +
+	"\x05names\x18\x02 \x03(\fR\x05names\"\x80\x02\n" +
+	"\bProposal\x12\x16\n" +
+	"\x06reform\x18\x01 \x01(\bR\x06reform\x12\x14\n" +
+	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x16\n" +
+	"\x06ballot\x18\x03 \x01(\rR\x06ballot\x12\x14\n" +
+	"\x05zeros\x18\x04 \x01(\x06R\x05zeros\x12\x1a\n" +
+	"\breformer\x18\x05 \x01(\rR\breformer\x12\x18\n" +
+	"\aomitted\x18\x06 \x03(\x06R\aomitted\x123\n" +
+	"\trenamings\x18\a \x03(\v2\x15.gocomm.wire.RenamingR\trenamings\x12-\n" +
+	"\ajoiners\x18\b \x03(\v2\x13.gocomm.wire.MemberR\ajoiners\"P\n" +
+	"\x06Holdup\x12\x16\n" +
+	"\x06reform\x18\x01 \x01(\bR\x06reform\x12\x14\n" +
+	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x18\n" +
+	"\amissing\x18\x03 \x03(\x06R\amissing\"\x9c\x01\n" +
+	"\tDismissal\x12.\n" +
+	"\averdict\x18\x01 \x01(\v2\x14.gocomm.wire.VerdictR\averdict\x12\x16\n" +
+	"\x06answer\x18\x02 \x01(\bR\x06answer\x12\x18\n" +
+	"\aquorate\x18\x03 \x01(\bR\aquorate\x12-\n" +
+	"\x06agreed\x18\x04 \x01(\v2\x15.gocomm.wire.ProposalR\x06agreedB\x16Z\x14gocomm/internal/wireb\x06proto3"
 
 var (
 	file_internal_wire_membership_proto_rawDescOnce sync.Once
@@ -78,16 +1291,57 @@ func file_internal_wire_membership_proto_rawDescGZIP() []byte {
 	return file_internal_wire_membership_proto_rawDescData
 }
 
-var file_internal_wire_membership_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
+var file_internal_wire_membership_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_internal_wire_membership_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_internal_wire_membership_proto_goTypes = []any{
-	(*Membership)(nil), // 0: gocomm.wire.Membership
+	(Verdict_Kind)(0),  // 0: gocomm.wire.Verdict.Kind
+	(*Membership)(nil), // 1: gocomm.wire.Membership
+	(*Ping)(nil),       // 2: gocomm.wire.Ping
+	(*Pong)(nil),       // 3: gocomm.wire.Pong
+	(*News)(nil),       // 4: gocomm.wire.News
+	(*Verdict)(nil),    // 5: gocomm.wire.Verdict
+	(*Intent)(nil),     // 6: gocomm.wire.Intent
+	(*Applicant)(nil),  // 7: gocomm.wire.Applicant
+	(*Tally)(nil),      // 8: gocomm.wire.Tally
+	(*Renaming)(nil),   // 9: gocomm.wire.Renaming
+	(*Proposal)(nil),   // 10: gocomm.wire.Proposal
+	(*Holdup)(nil),     // 11: gocomm.wire.Holdup
+	(*Dismissal)(nil),  // 12: gocomm.wire.Dismissal
+	(*View)(nil),       // 13: gocomm.wire.View
+	(*Member)(nil),     // 14: gocomm.wire.Member
+	(*Cause)(nil),      // 15: gocomm.wire.Cause
 }
 var file_internal_wire_membership_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	2,  // 0: gocomm.wire.Membership.ping:type_name -> gocomm.wire.Ping
+	3,  // 1: gocomm.wire.Membership.pong:type_name -> gocomm.wire.Pong
+	4,  // 2: gocomm.wire.Membership.news:type_name -> gocomm.wire.News
+	8,  // 3: gocomm.wire.Membership.tally:type_name -> gocomm.wire.Tally
+	10, // 4: gocomm.wire.Membership.proposal:type_name -> gocomm.wire.Proposal
+	11, // 5: gocomm.wire.Membership.holdup:type_name -> gocomm.wire.Holdup
+	10, // 6: gocomm.wire.Membership.decided:type_name -> gocomm.wire.Proposal
+	13, // 7: gocomm.wire.Membership.view:type_name -> gocomm.wire.View
+	12, // 8: gocomm.wire.Membership.dismissal:type_name -> gocomm.wire.Dismissal
+	7,  // 9: gocomm.wire.Ping.applicant:type_name -> gocomm.wire.Applicant
+	14, // 10: gocomm.wire.Pong.contacts:type_name -> gocomm.wire.Member
+	15, // 11: gocomm.wire.News.causes:type_name -> gocomm.wire.Cause
+	5,  // 12: gocomm.wire.News.verdicts:type_name -> gocomm.wire.Verdict
+	6,  // 13: gocomm.wire.News.intents:type_name -> gocomm.wire.Intent
+	7,  // 14: gocomm.wire.News.applicants:type_name -> gocomm.wire.Applicant
+	10, // 15: gocomm.wire.News.agreed:type_name -> gocomm.wire.Proposal
+	5,  // 16: gocomm.wire.News.farewell:type_name -> gocomm.wire.Verdict
+	0,  // 17: gocomm.wire.Verdict.kind:type_name -> gocomm.wire.Verdict.Kind
+	14, // 18: gocomm.wire.Applicant.member:type_name -> gocomm.wire.Member
+	10, // 19: gocomm.wire.Tally.accepted:type_name -> gocomm.wire.Proposal
+	9,  // 20: gocomm.wire.Tally.renamings:type_name -> gocomm.wire.Renaming
+	9,  // 21: gocomm.wire.Proposal.renamings:type_name -> gocomm.wire.Renaming
+	14, // 22: gocomm.wire.Proposal.joiners:type_name -> gocomm.wire.Member
+	5,  // 23: gocomm.wire.Dismissal.verdict:type_name -> gocomm.wire.Verdict
+	10, // 24: gocomm.wire.Dismissal.agreed:type_name -> gocomm.wire.Proposal
+	25, // [25:25] is the sub-list for method output_type
+	25, // [25:25] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_membership_proto_init() }
@@ -95,18 +1349,33 @@ func file_internal_wire_membership_proto_init() {
 	if File_internal_wire_membership_proto != nil {
 		return
 	}
+	file_internal_wire_member_proto_init()
+	file_internal_wire_membership_proto_msgTypes[0].OneofWrappers = []any{
+		(*Membership_Ping)(nil),
+		(*Membership_Pong)(nil),
+		(*Membership_News)(nil),
+		(*Membership_Tally)(nil),
+		(*Membership_Proposal)(nil),
+		(*Membership_Holdup)(nil),
+		(*Membership_Decided)(nil),
+		(*Membership_Behind)(nil),
+		(*Membership_View)(nil),
+		(*Membership_Dismissal)(nil),
+		(*Membership_Finished)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_membership_proto_rawDesc), len(file_internal_wire_membership_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   1,
+			NumEnums:      1,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_internal_wire_membership_proto_goTypes,
 		DependencyIndexes: file_internal_wire_membership_proto_depIdxs,
+		EnumInfos:         file_internal_wire_membership_proto_enumTypes,
 		MessageInfos:      file_internal_wire_membership_proto_msgTypes,
 	}.Build()
 	File_internal_wire_membership_proto = out.File

@@ -1,0 +1,46 @@
+package membership
+
+import "gocomm/internal/status"
+
+// electorate is a view, as one member sees it when a decision is due.
+type electorate struct {
+	size   int
+	absent rankSet // gone, or out of this decision
+	// proven are those of the absent that are gone for good, and cannot have agreed to anything without us.
+	proven rankSet
+	// abstaining are those of the proven that said so before they had any part in this decision.
+	abstaining rankSet
+}
+
+// quorum returns nil if those present may decide, and otherwise says why not.
+//
+// Two groups that pass always share a member. Only abstainers leave the count,
+// since they are in no group at all; a member that has died may have been in one.
+func quorum(e electorate) *status.Error {
+	present, counted := e.size-e.absent.count(), e.size-e.abstaining.count()
+	if 2*present > counted || 2*present == counted && !e.absent.has(e.abstaining.firstAbsent()) || e.proven.covers(e.absent) {
+		return nil
+	}
+	doubtful := e.absent.without(e.proven).list()
+	return status.Blame(status.NoQuorum, doubtful[0],
+		"no quorum: only %d of %d members are in touch, and %s may have gone on without them "+
+			"(GOCOMM_FORCE goes ahead, at the risk of two groups)", present, counted, status.Ranks(doubtful))
+}
+
+func (m *Machine) electorate(a *agreement) electorate {
+	e := electorate{size: m.size(), absent: m.tree(a).out}
+	e.proven = make(rankSet, len(e.absent))
+	for rank := range e.absent.all() {
+		proof := m.gone.has(rank) && m.fates[rank].verdict.Proof
+		if intent := m.intents[rank]; intent != nil && a.reform {
+			proof = proof || intent.Proof || intent.Abstains
+			if intent.Abstains {
+				e.abstaining = e.abstaining.with(rank)
+			}
+		}
+		if proof {
+			e.proven[rank/64] |= 1 << (rank % 64)
+		}
+	}
+	return e
+}

@@ -1,0 +1,103 @@
+package roster
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"gocomm/core/internal/membership"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// ErrNoContact says that no contact will take this joiner: all are gone,
+// finalizing or silent. Join or Found may be called again after it.
+var ErrNoContact = errors.New("no member of the job answers")
+
+// longWait is how often a call that waits logs what for.
+const longWait = time.Minute
+
+// Join waits, as a joiner, until the members reform.
+func (r *Roster) Join(ctx context.Context, contacts []*wire.Member) (*wire.View, error) {
+	result, err := r.call(ctx, "init", func(m *membership.Machine) { m.Join(contacts) })
+	return result.View, err
+}
+
+// Agree returns the AND of the living members' bits. Like Reform, it fails with a
+// *status.Error, which at ctx's deadline says whom it waited for. Only one of the
+// two may be pending.
+func (r *Roster) Agree(ctx context.Context, epoch int64, bits uint64, force bool) (uint64, error) {
+	result, err := r.call(ctx, "agree", func(m *membership.Machine) { m.Agree(epoch, bits, force) })
+	return result.Bits, err
+}
+
+// Reform returns the view after epoch, in which names are this member's. If an
+// earlier call gave up just before that view was installed, it returns it at once.
+func (r *Roster) Reform(ctx context.Context, epoch int64, minSize int, force bool, progress Progress, names [][]byte) (*wire.View, error) {
+	result, err := r.call(ctx, "reform", func(m *membership.Machine) { m.Reform(epoch, minSize, force, progress, names) })
+	return result.View, err
+}
+
+func (r *Roster) call(ctx context.Context, name string, start func(*membership.Machine)) (membership.Result, error) {
+	done := make(chan membership.Result, 1)
+	r.run(func(m *membership.Machine) {
+		if m.Busy() {
+			done <- membership.Result{Err: status.Errorf(status.InvalidArgument, "another agree or reform is in progress on this rank")}
+			return
+		}
+		r.result = done
+		start(m)
+	})
+	// pending runs f unless the call has ended.
+	pending := func(f func(*membership.Machine)) {
+		r.run(func(m *membership.Machine) {
+			if len(done) == 0 {
+				f(m)
+			}
+		})
+	}
+	reminder := time.NewTicker(longWait)
+	defer reminder.Stop()
+	for len(done) == 0 {
+		select {
+		case result := <-done:
+			return outcome(result)
+		case <-reminder.C:
+			pending(func(m *membership.Machine) {
+				_, what := m.Waiting()
+				r.config.Log.Warn(name + " still waits for " + what)
+			})
+		case <-ctx.Done():
+			pending(func(m *membership.Machine) {
+				done <- membership.Result{Err: interrupted(ctx, m)}
+				m.Cancel()
+			})
+		case <-r.closed:
+			if len(done) == 0 {
+				return membership.Result{}, errClosed
+			}
+		}
+	}
+	return outcome(<-done)
+}
+
+var errClosed = status.Errorf(status.Cancelled, "the communicator has been finalized")
+
+func interrupted(ctx context.Context, m *membership.Machine) *status.Error {
+	err := status.From(context.Cause(ctx))
+	if err.Code != status.Timeout {
+		return err
+	}
+	rank, what := m.Waiting()
+	return status.Blame(status.Timeout, rank, "timed out waiting for %s", what)
+}
+
+func outcome(result membership.Result) (membership.Result, error) {
+	switch {
+	case result.NoContact:
+		return result, ErrNoContact
+	case result.Err != nil:
+		return result, result.Err
+	}
+	return result, nil
+}

@@ -1,0 +1,115 @@
+package roster
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"gocomm/core/internal/membership"
+	"gocomm/internal/status"
+)
+
+// EventKind says what an Event is about.
+type EventKind int
+
+// The kinds, in the C header's order.
+const (
+	EventFailed    = EventKind(membership.Failed)
+	EventRestarted = EventKind(membership.Restarted)
+	EventLeaving   = EventKind(membership.Leaving)
+	EventLeft      = EventKind(membership.Left)
+	EventJoiner    = EventKind(membership.Joiner)
+	EventUser      = EventJoiner + 1
+	EventOverflow  = EventJoiner + 2
+)
+
+// Event is something that the application may want to hear of.
+type Event struct {
+	Kind    EventKind
+	Rank    int // in Epoch, or -1
+	Epoch   int64
+	Message string
+	Payload []byte
+}
+
+// The limits of the queue. Beyond them the oldest events make room.
+const (
+	maxEvents     = 1024
+	maxEventBytes = 16 << 20
+)
+
+func (e *Event) bytes() int { return len(e.Message) + len(e.Payload) }
+
+// queue spans epochs.
+type queue struct {
+	mu           sync.Mutex
+	events       []Event
+	bytes        int
+	dropped      int
+	droppedEpoch int64
+	posted       chan struct{} // closed by the next post, if anyone waits
+}
+
+// Post queues an event.
+func (r *Roster) Post(event Event) {
+	q := &r.events
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.events, q.bytes = append(q.events, event), q.bytes+event.bytes()
+	for len(q.events) > maxEvents || q.bytes > maxEventBytes {
+		q.droppedEpoch = q.pop().Epoch
+		q.dropped++
+	}
+	if q.posted != nil {
+		close(q.posted)
+		q.posted = nil
+	}
+}
+
+func (q *queue) pop() Event {
+	event := q.events[0]
+	q.events[0] = Event{}
+	q.events, q.bytes = q.events[1:], q.bytes-event.bytes()
+	return event
+}
+
+// take returns the oldest event, or else a channel that is closed when there may be one.
+func (q *queue) take() (Event, <-chan struct{}) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if dropped := q.dropped; dropped > 0 {
+		q.dropped = 0
+		return Event{
+			Kind: EventOverflow, Rank: status.NoRank, Epoch: q.droppedEpoch,
+			Message: fmt.Sprintf("the oldest events were dropped (%d): the queue holds %d events or %d MiB", dropped, maxEvents, maxEventBytes>>20),
+		}, nil
+	}
+	if len(q.events) > 0 {
+		return q.pop(), nil
+	}
+	if q.posted == nil {
+		q.posted = make(chan struct{})
+	}
+	return Event{}, q.posted
+}
+
+// NextEvent takes the oldest event. An EventOverflow stands where events were
+// dropped. Without wait, an empty queue is NotFound.
+func (r *Roster) NextEvent(ctx context.Context, wait bool) (Event, error) {
+	for {
+		event, posted := r.events.take()
+		if posted == nil {
+			return event, nil
+		}
+		if !wait {
+			return Event{}, status.Errorf(status.NotFound, "no event is queued")
+		}
+		select {
+		case <-posted:
+		case <-ctx.Done():
+			return Event{}, status.From(context.Cause(ctx))
+		case <-r.closed:
+			return Event{}, errClosed
+		}
+	}
+}

@@ -1,0 +1,72 @@
+package roster
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/core/internal/membership"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// host is what the machine sees of a Roster. Its methods run under the Roster's lock.
+type host struct{ *Roster }
+
+// now counts a suspend too, which Go's monotonic clock leaves out.
+func now() time.Duration {
+	var t unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &t) // Every kernel that Go runs on has it.
+	return time.Duration(t.Nano())
+}
+
+func envelope(message *wire.Membership) *wire.Envelope {
+	return &wire.Envelope{Body: &wire.Envelope_Membership{Membership: message}}
+}
+
+func (host) Now() time.Duration { return now() }
+
+func (h host) Send(to *wire.Member, message *wire.Membership) {
+	h.config.Network.Send(to, envelope(message))
+}
+
+func (h host) Watch(peer *wire.Member) bool {
+	h.config.Network.Watch(peer)
+	self := h.config.Self
+	if self.PidSpace == 0 || peer.PidSpace != self.PidSpace || peer.Pid == self.Pid {
+		return false
+	}
+	stop, err := watchProcess(int(peer.Pid), h.config.Go, func(how string) { h.Exited(peer.Incarnation, how) })
+	if err != nil {
+		h.config.Log.Debug("cannot watch a process; its connection will have to do", "pid", peer.Pid, "error", err)
+		return false
+	}
+	h.processes[peer.Incarnation] = stop
+	return true
+}
+
+func (h host) Unwatch(incarnation uint64) {
+	if stop := h.processes[incarnation]; stop != nil {
+		delete(h.processes, incarnation)
+		stop()
+	}
+}
+
+func (h host) Drop(incarnation uint64)          { h.config.Network.Drop(incarnation) }
+func (h host) Installed(view *wire.View)        { h.config.Observer.Installed(view) }
+func (h host) Gone(rank int, err *status.Error) { h.config.Observer.Gone(rank, err) }
+func (h host) Broken(cause *wire.Cause)         { h.config.Observer.Broken(cause) }
+func (h host) Excluded(err *status.Error)       { h.config.Observer.Excluded(err) }
+func (h host) Evicted()                         { h.config.Observer.Evicted() }
+func (h host) Done(result membership.Result)    { h.result <- result }
+
+func (h host) Event(event membership.Event) {
+	h.Post(Event{Kind: EventKind(event.Kind), Rank: event.Rank, Epoch: event.Epoch, Message: event.Message})
+	switch {
+	case h.finalizing:
+	case event.Kind == membership.Failed:
+		h.config.Log.Warn(event.Message, "epoch", event.Epoch)
+	default:
+		h.config.Log.Info(event.Message, "epoch", event.Epoch)
+	}
+}

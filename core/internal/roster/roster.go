@@ -1,0 +1,234 @@
+// Package roster runs the membership protocol for a real process. It owns the
+// clock and the timer, the watch on local processes, the event queue and the
+// blocking calls. It decides nothing itself, and knows nothing of keys or data.
+package roster
+
+import (
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"syscall"
+	"time"
+
+	"gocomm/core/internal/membership"
+	"gocomm/core/internal/mesh"
+	"gocomm/internal/handshake"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// Network is the part of *mesh.Mesh that a Roster uses. Its methods never block or call the Roster.
+type Network interface {
+	Send(to *wire.Member, message *wire.Envelope)
+	Watch(peer *wire.Member)
+	Drop(incarnation uint64)
+}
+
+// Observer hears of decisions, one call at a time, in order. Its methods return quickly, and
+// never call the Roster. Ranks are those of the epoch last installed.
+type Observer interface {
+	// Installed comes before anything else about an epoch, and before Found, Join or Reform returns it.
+	Installed(view *wire.View)
+	// Gone says that a member is lost or has left: err has code PeerUnavailable, PeerRestarted or
+	// PeerLeft. It comes again if that code changes, and always after the Broken that it causes.
+	Gone(rank int, err *status.Error)
+	// Broken comes whenever the merged Cause of the epoch, or of one part, changes.
+	Broken(cause *wire.Cause)
+	// Excluded says that the job has gone on, or will go on, without this process. It is final.
+	Excluded(err *status.Error)
+	// Evicted says that others want to agree while this process is in finalize. It should Leave.
+	Evicted()
+}
+
+// Config is what a Roster needs.
+type Config struct {
+	Self           *wire.Member
+	Network        Network
+	Observer       Observer
+	FailureTimeout time.Duration
+	Log            *slog.Logger
+	// Go runs a goroutine that the caller waits for at shutdown, and whose panic it reports.
+	Go func(func())
+}
+
+// Progress is how far this rank got, for the spared counts of a wire.Cause.
+type Progress = membership.Progress
+
+// Roster is one process's membership. It is safe for concurrent use. Its inputs
+// run the protocol on the caller's goroutine, and never wait for a peer.
+type Roster struct {
+	config Config
+	closed chan struct{}
+	events queue
+
+	mu         sync.Mutex
+	machine    *membership.Machine // nil once closed
+	timer      *time.Timer
+	wake       time.Duration // what the timer is set to
+	processes  map[uint64]func()
+	result     chan membership.Result // of the pending call
+	finalizing bool
+}
+
+// New starts a Roster. It answers pings at once, and keeps other messages until Found or Join has a view.
+func New(config Config) *Roster {
+	if config.Log == nil {
+		config.Log = slog.New(slog.DiscardHandler)
+	}
+	r := &Roster{config: config, closed: make(chan struct{}), processes: map[uint64]func(){}, timer: time.NewTimer(0)}
+	r.machine = membership.New(membership.Config{
+		Self: config.Self, Host: host{r}, FailureTimeout: config.FailureTimeout,
+		Rand: rand.New(rand.NewPCG(config.Self.GetIncarnation(), 0)),
+	})
+	config.Go(r.tick)
+	return r
+}
+
+// Close ends pending calls with Cancelled, and the Roster's goroutines. Later inputs are ignored.
+func (r *Roster) Close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.machine == nil {
+		return
+	}
+	r.machine = nil
+	r.timer.Stop()
+	for _, stop := range r.processes {
+		stop()
+	}
+	close(r.closed)
+}
+
+func (r *Roster) tick() {
+	for {
+		select {
+		case <-r.timer.C:
+			r.run(func(m *membership.Machine) {
+				r.wake = 0
+				m.Tick()
+			})
+		case <-r.closed:
+			return
+		}
+	}
+}
+
+// run gives the machine an input, unless the Roster is closed.
+func (r *Roster) run(input func(*membership.Machine)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.machine == nil {
+		return
+	}
+	input(r.machine)
+	// A tick that comes early does no harm, and setting a timer may wake a thread.
+	if wake := r.machine.NextTick(); r.wake == 0 || wake < r.wake {
+		r.wake = wake
+		r.timer.Reset(wake - now())
+	}
+}
+
+// Receive takes a message from an authenticated process.
+func (r *Roster) Receive(from uint64, message *wire.Membership) {
+	r.run(func(m *membership.Machine) { m.Receive(from, message) })
+}
+
+// Down takes the news that a connection ended, or that none could be made.
+func (r *Roster) Down(down mesh.Down) {
+	why := "no reason is known"
+	if down.Err != nil {
+		why = down.Err.Error()
+	}
+	r.run(func(m *membership.Machine) { m.Down(down.Incarnation, classify(down), why) })
+}
+
+func classify(down mesh.Down) membership.Trouble {
+	_, stranger := errors.AsType[*handshake.WrongPeerError](down.Err)
+	switch {
+	case down.Established:
+		return membership.Closed
+	case down.Successor != 0 && down.SameSlot:
+		return membership.Replaced
+	case down.Successor != 0:
+		return membership.Succeeded
+	case errors.Is(down.Err, status.Limit), errors.Is(down.Err, syscall.EADDRNOTAVAIL):
+		return membership.Exhausted
+	case stranger, errors.Is(down.Err, syscall.ECONNREFUSED):
+		return membership.Refused
+	}
+	return membership.Unreachable
+}
+
+// Exited takes the launcher's word that a process has ended.
+func (r *Roster) Exited(incarnation uint64, how string) {
+	r.run(func(m *membership.Machine) { m.Exited(incarnation, how) })
+}
+
+// ExpectExitReports says whether a launcher is attached.
+func (r *Roster) ExpectExitReports(expect bool) {
+	r.run(func(m *membership.Machine) { m.ExpectExitReports(expect) })
+}
+
+// Suspect looks into a rank now: a data link or a request to it failed, or has long been silent.
+func (r *Roster) Suspect(epoch int64, rank int) {
+	r.run(func(m *membership.Machine) { m.Suspect(epoch, rank) })
+}
+
+// Found starts a founding member. The view must be in slot order and hold this
+// process; the Observer hears nothing of one that does not.
+func (r *Roster) Found(view *wire.View) {
+	r.run(func(m *membership.Machine) {
+		if !m.Found(view) {
+			r.config.Log.Error("the first view is malformed, or does not hold this process")
+		}
+	})
+}
+
+// Break floods a cause. Observer.Broken has been called with the merged cause by
+// the time it returns. A past epoch is ignored.
+func (r *Roster) Break(epoch int64, cause *wire.Cause) {
+	r.run(func(m *membership.Machine) { m.Break(epoch, cause) })
+}
+
+// AnnounceLeave has the next reform omit this member.
+func (r *Roster) AnnounceLeave(reason string) {
+	r.run(func(m *membership.Machine) { m.AnnounceLeave(reason) })
+}
+
+// Leave floods this member's departure, and returns at once. The caller writes the
+// returned message last on every connection, so that no peer sees a bare end of file.
+func (r *Roster) Leave(reason string, progress Progress) *wire.Envelope {
+	last := &wire.Membership{}
+	r.run(func(m *membership.Machine) { last = m.Leave(reason, progress) })
+	return envelope(last)
+}
+
+// Finalizing says that this member waits in finalize's barrier. From now on it
+// refuses joiners, and logs no losses.
+func (r *Roster) Finalizing() {
+	r.run(func(m *membership.Machine) {
+		r.finalizing = true
+		m.Finalizing()
+	})
+}
+
+// Finished says that every member is in finalize. The caller writes the returned
+// message last on every connection. It only stops the receiver from accusing the sender.
+func (r *Roster) Finished() *wire.Envelope {
+	last := &wire.Membership{}
+	r.run(func(m *membership.Machine) { last = m.Finished() })
+	return envelope(last)
+}
+
+// Joiners lists the processes that wait to be admitted.
+func (r *Roster) Joiners() (joiners []*wire.Member) {
+	r.run(func(m *membership.Machine) { joiners = m.Joiners() })
+	return joiners
+}
+
+// Leaving reports whether this member has announced its leave.
+func (r *Roster) Leaving() (leaving bool) {
+	r.run(func(m *membership.Machine) { leaving = m.Leaving() })
+	return leaving
+}
