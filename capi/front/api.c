@@ -1,0 +1,273 @@
+/* The functions of gocomm.h. Each one clears its out-pointers, so that they are
+ * safe after any failure, and hands its arguments to the core. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "front.h"
+
+#define CALL(...) run(&(struct gocomm_call){.function = __VA_ARGS__})
+#define CLEAR(pointer) ((pointer) ? (void)(*(pointer) = 0) : (void)0)
+#define IS_WHOLE(s) ((s) && (s)->struct_size >= sizeof *(s) && (s)->struct_size <= MAX_STRUCT_SIZE)
+
+static gocomm_status_t run(struct gocomm_call *call) {
+  gocomm_status_t status = thread_entry ? GOCOMM_OK : admit_thread();
+  if (status == GOCOMM_OK) {
+    thread_entry(call);
+    if (call->error.status == GOCOMM_OK) return GOCOMM_OK;
+    status = keep_error(call->error);
+  }
+  if (call->function != CALL_WAIT && IS_WHOLE(call->opts)) CLEAR(call->opts->request);
+  return status;
+}
+
+/* For the functions that return no status. Until the core is loaded, no handle is good. */
+static int64_t ask(int function, uint64_t handle, int64_t otherwise) {
+  struct gocomm_call call = {.function = function, .handle = handle, .number = otherwise};
+  if (!thread_entry) admit_thread_if_loaded();
+  if (thread_entry) thread_entry(&call);
+  gocomm_free((void *)call.error.message);
+  return call.number;
+}
+
+/* ---- Requests ---- */
+
+gocomm_status_t gocomm_wait(gocomm_request_t request, const gocomm_opts_t *opts) {
+  return CALL(CALL_WAIT, .handle = request, .opts = opts);
+}
+
+gocomm_status_t gocomm_test(gocomm_request_t request, int *done) {
+  if (done) *done = 1; /* a failure, too, ends the caller's loop */
+  return CALL(CALL_TEST, .handle = request, .result = done);
+}
+
+gocomm_status_t gocomm_cancel(gocomm_request_t request) { return CALL(CALL_CANCEL, .handle = request); }
+
+int gocomm_is_pending(gocomm_request_t request) { return (int)ask(CALL_IS_PENDING, request, 0); }
+
+/* ---- Life cycle ---- */
+
+gocomm_status_t gocomm_rendezvous_start(const gocomm_config_t *config, gocomm_rendezvous_t *rendezvous, char **ticket) {
+  CLEAR(rendezvous);
+  CLEAR(ticket);
+  return CALL(CALL_RENDEZVOUS_START, .in = config, .list = environ, .result = rendezvous, .out = ticket);
+}
+
+gocomm_status_t gocomm_rendezvous_stop(gocomm_rendezvous_t rendezvous) {
+  return CALL(CALL_RENDEZVOUS_STOP, .handle = rendezvous);
+}
+
+gocomm_status_t gocomm_init(const gocomm_config_t *config, gocomm_t *comm, const gocomm_opts_t *opts) {
+  CLEAR(comm);
+  return CALL(CALL_INIT, .in = config, .list = environ, .result = comm, .opts = opts);
+}
+
+gocomm_status_t gocomm_finalize(gocomm_t comm, const gocomm_opts_t *opts) {
+  return CALL(CALL_FINALIZE, .handle = comm, .opts = opts);
+}
+
+int gocomm_rank(gocomm_t comm) { return (int)ask(CALL_RANK, comm, -1); }
+
+int gocomm_size(gocomm_t comm) { return (int)ask(CALL_SIZE, comm, -1); }
+
+int64_t gocomm_epoch(gocomm_t comm) { return ask(CALL_EPOCH, comm, -1); }
+
+gocomm_status_t gocomm_ticket(gocomm_t comm, char **ticket) {
+  CLEAR(ticket);
+  return CALL(CALL_TICKET, .handle = comm, .out = ticket);
+}
+
+/* ---- Keys ---- */
+
+gocomm_status_t gocomm_put(gocomm_t comm, const char *key, const void *value, size_t size, const gocomm_opts_t *opts) {
+  return CALL(CALL_PUT, .handle = comm, .list = key, .in = value, .count = size, .opts = opts);
+}
+
+gocomm_status_t gocomm_commit(gocomm_t comm) { return CALL(CALL_COMMIT, .handle = comm); }
+
+gocomm_status_t gocomm_fence(gocomm_t comm, const int *ranks, size_t nranks, const gocomm_opts_t *opts) {
+  return CALL(CALL_FENCE, .handle = comm, .list = ranks, .nranks = nranks, .opts = opts);
+}
+
+/* For Go to call malloc costs as much as the rest of a cached get. So the core
+ * leaves a small cached value in scratch space, and sets number to its size. */
+gocomm_status_t gocomm_get(gocomm_t comm, int rank, const char *key, void **value, size_t *size,
+                           const gocomm_opts_t *opts) {
+  char scratch[SCRATCH_SIZE];
+  CLEAR(value);
+  CLEAR(size);
+  struct gocomm_call call = {.function = CALL_GET, .handle = comm, .rank = rank, .list = key, .in = scratch,
+                             .out = value, .result = size, .opts = opts, .number = -1};
+  gocomm_status_t status = run(&call);
+  if (status != GOCOMM_OK || call.number < 0) return status;
+
+  size_t length = (size_t)call.number;
+  char *copy = malloc(length + 1);
+  if (!copy) {
+    if (IS_WHOLE(opts) && opts->request) {
+      gocomm_wait(*opts->request, NULL);
+      *opts->request = 0;
+    }
+    return fail(GOCOMM_ERR_SYSTEM, "get failed: out of memory for %zu bytes", length);
+  }
+  memcpy(copy, scratch, length);
+  copy[length] = '\0';
+  *value = copy;
+  if (size) *size = length;
+  return GOCOMM_OK;
+}
+
+gocomm_status_t gocomm_publish(gocomm_t comm, const char *name, const void *value, size_t size,
+                               const gocomm_opts_t *opts) {
+  return CALL(CALL_PUBLISH, .handle = comm, .list = name, .in = value, .count = size, .opts = opts);
+}
+
+gocomm_status_t gocomm_lookup(gocomm_t comm, const char *name, void **value, size_t *size, const gocomm_opts_t *opts) {
+  CLEAR(value);
+  CLEAR(size);
+  return CALL(CALL_LOOKUP, .handle = comm, .list = name, .out = value, .result = size, .opts = opts);
+}
+
+gocomm_status_t gocomm_unpublish(gocomm_t comm, const char *name, const gocomm_opts_t *opts) {
+  return CALL(CALL_UNPUBLISH, .handle = comm, .list = name, .opts = opts);
+}
+
+/* ---- Health and membership ---- */
+
+gocomm_status_t gocomm_check_peer_health(gocomm_t comm, int rank, const gocomm_opts_t *opts) {
+  return CALL(CALL_CHECK_PEER_HEALTH, .handle = comm, .rank = rank, .opts = opts);
+}
+
+gocomm_status_t gocomm_peer(gocomm_t comm, int rank, gocomm_peer_t *peer, const gocomm_opts_t *opts) {
+  return CALL(CALL_PEER, .handle = comm, .rank = rank, .result = peer, .opts = opts);
+}
+
+gocomm_status_t gocomm_next_event(gocomm_t comm, gocomm_event_t *event, const gocomm_opts_t *opts) {
+  if (IS_WHOLE(event)) {
+    event->payload = NULL;
+    event->payload_size = 0;
+  }
+  return CALL(CALL_NEXT_EVENT, .handle = comm, .result = event, .opts = opts);
+}
+
+gocomm_status_t gocomm_notify(gocomm_t comm, const int *ranks, size_t nranks, const void *payload, size_t size,
+                              const gocomm_opts_t *opts) {
+  return CALL(CALL_NOTIFY, .handle = comm, .list = ranks, .nranks = nranks, .in = payload, .count = size, .opts = opts);
+}
+
+gocomm_status_t gocomm_announce_leave(gocomm_t comm, const char *reason) {
+  return CALL(CALL_ANNOUNCE_LEAVE, .handle = comm, .list = reason);
+}
+
+gocomm_status_t gocomm_leave(gocomm_t comm, const char *reason) {
+  return CALL(CALL_LEAVE, .handle = comm, .list = reason);
+}
+
+gocomm_status_t gocomm_abort(gocomm_t comm, const char *reason) {
+  return CALL(CALL_ABORT, .handle = comm, .list = reason);
+}
+
+gocomm_status_t gocomm_agree(gocomm_t comm, uint64_t *bits, const gocomm_opts_t *opts) {
+  return CALL(CALL_AGREE, .handle = comm, .result = bits, .opts = opts);
+}
+
+gocomm_status_t gocomm_reform(gocomm_t comm, int min_size, gocomm_t *next, const gocomm_opts_t *opts) {
+  CLEAR(next);
+  return CALL(CALL_REFORM, .handle = comm, .rank = min_size, .result = next, .opts = opts);
+}
+
+gocomm_status_t gocomm_split(gocomm_t comm, int color, int key, gocomm_t *part, const gocomm_opts_t *opts) {
+  CLEAR(part);
+  return CALL(CALL_SPLIT, .handle = comm, .rank = color, .tag = key, .result = part, .opts = opts);
+}
+
+/* ---- Messages ---- */
+
+gocomm_status_t gocomm_send(gocomm_t comm, const void *buffer, size_t size, int dest, int tag,
+                            const gocomm_opts_t *opts) {
+  return CALL(CALL_SEND, .handle = comm, .in = buffer, .count = size, .rank = dest, .tag = tag, .opts = opts);
+}
+
+gocomm_status_t gocomm_recv(gocomm_t comm, void *buffer, size_t capacity, int source, int tag,
+                            gocomm_message_t *message, const gocomm_opts_t *opts) {
+  return CALL(CALL_RECV, .handle = comm, .out = buffer, .count = capacity, .rank = source, .tag = tag,
+              .result = message, .opts = opts);
+}
+
+gocomm_status_t gocomm_probe(gocomm_t comm, int source, int tag, gocomm_message_t *message, const gocomm_opts_t *opts) {
+  return CALL(CALL_PROBE, .handle = comm, .rank = source, .tag = tag, .result = message, .opts = opts);
+}
+
+/* ---- Collectives ---- */
+
+#define COLLECTIVE(...) CALL(__VA_ARGS__, .handle = comm, .in = send, .out = recv, .dtype = (int)dtype, .opts = opts)
+
+gocomm_status_t gocomm_barrier(gocomm_t comm, const gocomm_opts_t *opts) {
+  return CALL(CALL_BARRIER, .handle = comm, .opts = opts);
+}
+
+gocomm_status_t gocomm_broadcast(gocomm_t comm, void *buffer, size_t count, gocomm_dtype_t dtype, int root,
+                                 const gocomm_opts_t *opts) {
+  return CALL(CALL_BROADCAST, .handle = comm, .out = buffer, .count = count, .dtype = (int)dtype, .rank = root,
+              .opts = opts);
+}
+
+gocomm_status_t gocomm_reduce(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype,
+                              gocomm_op_t op, int root, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_REDUCE, .count = count, .op = (int)op, .rank = root);
+}
+
+gocomm_status_t gocomm_allreduce(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype,
+                                 gocomm_op_t op, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_ALLREDUCE, .count = count, .op = (int)op);
+}
+
+gocomm_status_t gocomm_gather(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype, int root,
+                              const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_GATHER, .count = count, .rank = root);
+}
+
+gocomm_status_t gocomm_gatherv(gocomm_t comm, const void *send, void *recv, const size_t *counts, gocomm_dtype_t dtype,
+                               int root, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_GATHERV, .list = counts, .rank = root);
+}
+
+gocomm_status_t gocomm_scatter(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype,
+                               int root, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_SCATTER, .count = count, .rank = root);
+}
+
+gocomm_status_t gocomm_scatterv(gocomm_t comm, const void *send, void *recv, const size_t *counts, gocomm_dtype_t dtype,
+                                int root, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_SCATTERV, .list = counts, .rank = root);
+}
+
+gocomm_status_t gocomm_allgather(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype,
+                                 const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_ALLGATHER, .count = count);
+}
+
+gocomm_status_t gocomm_allgatherv(gocomm_t comm, const void *send, void *recv, const size_t *counts,
+                                  gocomm_dtype_t dtype, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_ALLGATHERV, .list = counts);
+}
+
+gocomm_status_t gocomm_reduce_scatter(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype,
+                                      gocomm_op_t op, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_REDUCE_SCATTER, .count = count, .op = (int)op);
+}
+
+gocomm_status_t gocomm_reduce_scatterv(gocomm_t comm, const void *send, void *recv, const size_t *counts,
+                                       gocomm_dtype_t dtype, gocomm_op_t op, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_REDUCE_SCATTERV, .list = counts, .op = (int)op);
+}
+
+gocomm_status_t gocomm_alltoall(gocomm_t comm, const void *send, void *recv, size_t count, gocomm_dtype_t dtype,
+                                const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_ALLTOALL, .count = count);
+}
+
+gocomm_status_t gocomm_alltoallv(gocomm_t comm, const void *send, void *recv, const size_t *send_counts,
+                                 const size_t *recv_counts, gocomm_dtype_t dtype, const gocomm_opts_t *opts) {
+  return COLLECTIVE(CALL_ALLTOALLV, .list = send_counts, .recv_counts = recv_counts);
+}

@@ -1,0 +1,113 @@
+package handle
+
+import (
+	"sync"
+	"sync/atomic"
+)
+
+// Lasting is a table for values that are looked up far more often than they are
+// made. A lookup takes no lock and writes nothing.
+type Lasting[T any] struct {
+	slots[atomic.Pointer[entry[T]]]
+}
+
+type entry[T any] struct {
+	handle Handle
+	value  T
+}
+
+// NewLasting makes an empty table.
+func NewLasting[T any](kind Kind) *Lasting[T] {
+	t := new(Lasting[T])
+	t.kind = kind
+	return t
+}
+
+// Add gives value a handle.
+func (t *Lasting[T]) Add(value T) (Handle, error) {
+	h, err := t.reserve()
+	if err == nil {
+		t.find(h).Store(&entry[T]{h, value})
+	}
+	return h, err
+}
+
+// Get looks h up.
+func (t *Lasting[T]) Get(h Handle) (value T, ok bool) {
+	if slot := t.find(h); slot != nil {
+		if e := slot.Load(); e != nil && e.handle == h {
+			return e.value, true
+		}
+	}
+	return value, false
+}
+
+// Remove frees h. Of several callers, one gets the value.
+func (t *Lasting[T]) Remove(h Handle) (value T, ok bool) {
+	if slot := t.find(h); slot != nil {
+		if e := slot.Load(); e != nil && e.handle == h && slot.CompareAndSwap(e, nil) {
+			t.release(h)
+			return e.value, true
+		}
+	}
+	return value, false
+}
+
+// Brief is a table for values that come and go on the hot path. They lie in the
+// slots themselves, so nothing is allocated, and only users of one handle share a lock.
+type Brief[T any] struct {
+	slots[cell[T]]
+}
+
+type cell[T any] struct {
+	mutex sync.Mutex
+	entry[T]
+}
+
+// NewBrief makes an empty table.
+func NewBrief[T any](kind Kind) *Brief[T] {
+	t := new(Brief[T])
+	t.kind = kind
+	return t
+}
+
+// Reserve claims a handle before its value exists. Set or Discard must follow.
+func (t *Brief[T]) Reserve() (Handle, error) { return t.reserve() }
+
+// Discard gives back a reserved handle.
+func (t *Brief[T]) Discard(h Handle) { t.release(h) }
+
+// Set gives a reserved handle its value.
+func (t *Brief[T]) Set(h Handle, value T) {
+	slot := t.find(h)
+	slot.mutex.Lock()
+	slot.entry = entry[T]{h, value}
+	slot.mutex.Unlock()
+}
+
+// Get returns a copy of the value of h.
+func (t *Brief[T]) Get(h Handle) (value T, ok bool) {
+	if slot := t.find(h); slot != nil {
+		slot.mutex.Lock()
+		if ok = slot.handle == h; ok {
+			value = slot.value
+		}
+		slot.mutex.Unlock()
+	}
+	return value, ok
+}
+
+// Remove frees h. Of several callers, one gets true.
+func (t *Brief[T]) Remove(h Handle) (ok bool) {
+	if slot := t.find(h); slot != nil {
+		slot.mutex.Lock()
+		if ok = slot.handle == h; ok {
+			slot.entry = entry[T]{}
+		}
+		slot.mutex.Unlock()
+	}
+	if ok {
+		t.release(h)
+	}
+	return ok
+}
