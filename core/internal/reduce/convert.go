@@ -1,35 +1,41 @@
 package reduce
 
-import "math"
+import (
+	"math"
+
+	"gocomm/internal/data"
+)
 
 // The one NaN that each type's results use.
 const (
-	nanFloat16  = 0x7e00
-	nanBFloat16 = 0x7fc0
-	nanFloat32  = 0x7fc00000
-	nanFloat64  = 0x7ff8000000000000
+	nanFloat16 = 0x7e00
+	nanFloat32 = 0x7fc00000
+	nanFloat64 = 0x7ff8000000000000
 )
 
-func toFloat64(x float64) uint64 {
-	if math.IsNaN(x) {
-		return nanFloat64
+func widen(t data.Type, to []float32, from []uint16) {
+	for i, x := range from {
+		if t == data.Float16 {
+			to[i] = fromFloat16(x)
+		} else {
+			to[i] = math.Float32frombits(uint32(x) << 16)
+		}
 	}
-	return math.Float64bits(x)
 }
 
-func toFloat32(x float32) uint32 {
-	if math.IsNaN(float64(x)) {
-		return nanFloat32
+// narrow rounds to nearest even. Any NaN in from must be nanFloat32.
+func narrow(t data.Type, to []uint16, from []float32) {
+	for i := range to {
+		if t == data.Float16 {
+			to[i] = toFloat16(from[i])
+		} else {
+			to[i] = uint16(shiftRound(math.Float32bits(from[i]), 16))
+		}
 	}
-	return math.Float32bits(x)
 }
 
 // shiftRound drops the low n bits of x, rounding to nearest even.
 func shiftRound(x uint32, n uint) uint32 { return (x + 1<<(n-1) - 1 + x>>n&1) >> n }
-
-func fromBFloat16(x uint16) float32 { return math.Float32frombits(uint32(x) << 16) }
-
-func toBFloat16(x float32) uint16 { return uint16(shiftRound(toFloat32(x), 16)) }
 
 // A float16 has 13 fraction bits fewer than a float32, and this much less bias.
 const float16Rebias = (127 - 15) << 23

@@ -9,6 +9,8 @@
 //   - Min and Max pass a NaN on, and take -0 to be less than +0.
 package reduce
 
+//go:generate go run -C gen .
+
 import (
 	"unsafe"
 
@@ -30,12 +32,18 @@ const (
 
 // A suite is all the kernels for one instruction set.
 type suite struct {
-	name     string
 	kernels  [types][ops]Kernel
 	dividers [types]divider
 }
 
-var best = supported()[0]
+var best = fastest()
+
+func fastest() *suite {
+	if suites := vectorSuites(); len(suites) > 0 {
+		return suites[0]
+	}
+	return portable()
+}
 
 // Check says why t and op do not go together, if they do not.
 func Check(t data.Type, op data.Op) error {

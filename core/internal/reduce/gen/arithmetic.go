@@ -1,0 +1,167 @@
+package main
+
+import "github.com/mmcloughlin/avo/operand"
+
+// Constants, as the 8 bytes that repeat across a register.
+const (
+	lowBytes   = 0x00ff00ff00ff00ff
+	signBit    = 1 << 63
+	highHalves = 0xffff0000ffff0000
+	underHalf  = 0x00007fff00007fff
+	ones       = 0x0000000100000001
+	nan32      = 0x7fc000007fc00000 // it narrows to the NaNs of float16 and bfloat16
+	nan64      = 0x7ff8000000000000
+)
+
+type instruction = func(...operand.Op)
+
+// needs lists the constants that combine uses.
+func (k *kernel) needs() []uint64 {
+	switch {
+	case k.name == "BFloat16":
+		return []uint64{nan32, highHalves, underHalf, ones}
+	case k.float:
+		return []uint64{pick[uint64](k, nan32, nan64)}
+	case k.size == 1 && k.op == "Prod":
+		return []uint64{lowBytes}
+	case k.name == "Uint64" && k.widest == ymm && (k.op == "Min" || k.op == "Max"):
+		return []uint64{signBit}
+	}
+	return nil
+}
+
+// pick chooses by the precision in which the kernel's floats are computed.
+func pick[T any](k *kernel, single, double T) T {
+	if k.size == 8 {
+		return double
+	}
+	return single
+}
+
+// do writes an instruction whose result goes to a new register.
+func (k *kernel) do(i instruction, operands ...operand.Op) operand.Op {
+	result := k.vector()
+	i(append(operands, result)...)
+	return result
+}
+
+// combine writes a op b, for registers of elements.
+func (k *kernel) combine(a, b operand.Op) operand.Op {
+	switch {
+	case k.name == "BFloat16":
+		return k.bfloats(a, b)
+	case k.float:
+		return k.floats(a, b)
+	case k.size == 1 && k.op == "Prod":
+		return k.multiplyBytes(a, b)
+	case k.size == 8 && k.widest == ymm && k.op == "Prod":
+		return k.multiplyQuads(a, b)
+	case k.size == 8 && k.widest == ymm && k.op != "Sum":
+		return k.chooseQuads(a, b)
+	}
+	op := k.op
+	if !k.signed && (op == "Min" || op == "Max") {
+		op = "Unsigned" + op
+	}
+	return k.do(map[string]map[int]instruction{
+		"Sum":         {1: k.VPADDB, 2: k.VPADDW, 4: k.VPADDD, 8: k.VPADDQ},
+		"Prod":        {2: k.VPMULLW, 4: k.VPMULLD, 8: k.VPMULLQ},
+		"Min":         {1: k.VPMINSB, 2: k.VPMINSW, 4: k.VPMINSD, 8: k.VPMINSQ},
+		"Max":         {1: k.VPMAXSB, 2: k.VPMAXSW, 4: k.VPMAXSD, 8: k.VPMAXSQ},
+		"UnsignedMin": {1: k.VPMINUB, 2: k.VPMINUW, 4: k.VPMINUD, 8: k.VPMINUQ},
+		"UnsignedMax": {1: k.VPMAXUB, 2: k.VPMAXUW, 4: k.VPMAXUD, 8: k.VPMAXUQ},
+		"BAnd":        {1: k.VANDPS},
+		"BOr":         {1: k.VORPS},
+		"BXor":        {1: k.VXORPS},
+	}[op][k.size], a, b)
+}
+
+// multiplyBytes multiplies the even and the odd bytes as words.
+func (k *kernel) multiplyBytes(a, b operand.Op) operand.Op {
+	low := k.constant(lowBytes)
+	even := k.do(k.VANDPS, low, k.do(k.VPMULLW, a, b))
+	odd := k.do(k.VPMULLW, k.do(k.VPSRLW, operand.U8(8), a), k.do(k.VANDNPS, b, low))
+	return k.do(k.VORPS, even, odd)
+}
+
+// multiplyQuads builds a 64-bit product from three of 32 bits.
+func (k *kernel) multiplyQuads(a, b operand.Op) operand.Op {
+	const half = operand.U8(32)
+	cross := k.do(k.VPADDQ,
+		k.do(k.VPMULUDQ, k.do(k.VPSRLQ, half, a), b),
+		k.do(k.VPMULUDQ, k.do(k.VPSRLQ, half, b), a))
+	return k.do(k.VPADDQ, k.do(k.VPSLLQ, half, cross), k.do(k.VPMULUDQ, a, b))
+}
+
+// chooseQuads is Min or Max by the only 64-bit comparison in AVX2, a signed one.
+func (k *kernel) chooseQuads(a, b operand.Op) operand.Op {
+	x, y := a, b
+	if !k.signed {
+		x, y = k.do(k.VXORPS, k.constant(signBit), a), k.do(k.VXORPS, k.constant(signBit), b)
+	}
+	bGreater, result := k.do(k.VPCMPGTQ, x, y), k.vector()
+	if k.op == "Min" {
+		a, b = b, a
+	}
+	k.VBLENDVPD(bGreater, b, a, result)
+	return result
+}
+
+// floats computes in float32 or float64. The CPU's min and max return one fixed
+// operand for two zeros, so each is taken both ways, and the signs are combined.
+func (k *kernel) floats(a, b operand.Op) operand.Op {
+	both := func(merge, choose instruction) operand.Op {
+		return k.canonicalNaN(k.do(merge, k.do(choose, a, b), k.do(choose, b, a)), a, b)
+	}
+	var result operand.Op
+	switch k.op {
+	case "Min":
+		return both(k.VORPS, pick(k, k.VMINPS, k.VMINPD))
+	case "Max":
+		return both(k.VANDPS, pick(k, k.VMAXPS, k.VMAXPD))
+	case "Sum":
+		result = k.do(pick(k, k.VADDPS, k.VADDPD), a, b)
+	case "Prod":
+		result = k.do(pick(k, k.VMULPS, k.VMULPD), a, b)
+	case divide:
+		result = k.do(pick(k, k.VDIVPS, k.VDIVPD), k.sized(k.divisor), a)
+	}
+	return k.canonicalNaN(result, result, result)
+}
+
+// canonicalNaN puts the one NaN in result wherever x or y has any.
+func (k *kernel) canonicalNaN(result, x, y operand.Op) operand.Op {
+	const unordered = operand.U8(3)
+	compare, nan := pick(k, k.VCMPPS, k.VCMPPD), k.constant(pick[uint64](k, nan32, nan64))
+	if k.width == zmm {
+		mask := k.K()
+		compare(unordered, x, y, mask)
+		return k.do(pick(k, k.VBLENDMPS, k.VBLENDMPD), nan, result, mask)
+	}
+	pick(k, k.VBLENDVPS, k.VBLENDVPD)(k.do(compare, unordered, x, y), nan, result, result)
+	return result
+}
+
+// bfloats takes the even and the odd elements as the high halves of float32s.
+// The CPU's own conversion is not used, because it flushes denormals.
+func (k *kernel) bfloats(a, b operand.Op) operand.Op {
+	const half = operand.U8(16)
+	rounded := func(a, b operand.Op) operand.Op {
+		result := k.floats(a, b)
+		if k.op == "Min" || k.op == "Max" {
+			return result
+		}
+		odd := k.do(k.VANDPS, k.constant(ones), k.do(k.VPSRLD, half, result))
+		return k.do(k.VPADDD, odd, k.do(k.VPADDD, k.constant(underHalf), result))
+	}
+	widened := func(i instruction, by operand.Op) (x, y operand.Op) {
+		if x = k.do(i, by, a); k.op == divide {
+			return x, x
+		}
+		return x, k.do(i, by, b)
+	}
+	high := k.constant(highHalves)
+	even := k.do(k.VPSRLD, half, rounded(widened(k.VPSLLD, half)))
+	odd := k.do(k.VANDPS, high, rounded(widened(k.VANDPS, high)))
+	return k.do(k.VORPS, even, odd)
+}
