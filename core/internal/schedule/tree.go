@@ -18,7 +18,8 @@ const noParent = -1
 // subtree first, and returns its parent. The tree starts at number top, whose
 // part is played by the rank root.
 func (p *Plan) join(g *group, top, root, shape int) int {
-	me, above := wrap(g.me-top, g.size), 0
+	me := wrap(g.me-top, g.size)
+	var above int
 	if shape == binomial {
 		above = me & (me - 1)
 		for step := firstChild(me, g.size); step > 0; step /= 2 {
