@@ -8,7 +8,7 @@ func (p *Plan) allgather(c *Call) {
 	own := p.own(Input, &b)
 	segment := l.segment(b.largest, l.size)
 	switch {
-	case l.size <= 2 || l.flat() && b.size > starAllgather:
+	case l.size <= 2 || l.mesh() || l.flat() && b.size > starAllgather:
 		for skip := 0; skip == 0 || skip < b.largest; skip += segment {
 			p.meshGather(&b, own, skip, segment)
 		}

@@ -5,6 +5,10 @@ import "math/bits"
 // barrier gathers each host at its leader, and runs a dissemination barrier
 // among the leaders. On one host with a core for each rank, all take part in that.
 func (p *Plan) barrier() {
+	if p.layout.mesh() {
+		p.meshAllreduce(0)
+		return
+	}
 	if p.singleStage() {
 		all := p.everyone()
 		p.disseminate(&all)
@@ -49,6 +53,8 @@ func (p *Plan) allreduce(size int) {
 		whole = wholeCrowded
 	}
 	switch {
+	case size <= wholeMesh && l.mesh():
+		p.meshAllreduce(size)
 	case size > whole:
 		p.allreduceParts(size)
 	case p.singleStage():
@@ -64,6 +70,38 @@ func (p *Plan) allreduce(size int) {
 		}
 		p.down(parent, size, whole)
 	}
+}
+
+// meshAllreduce gives every rank every buffer, and each reduces them in rank
+// order. Scratch has a slot for each rank; its own holds the running result.
+func (p *Plan) meshAllreduce(size int) {
+	n := p.layout.size
+	slot := func(rank int) Span { return Span{Scratch, rank * size} }
+	for i := 1; i < n; i++ {
+		p.send(wrap(p.rank+i, n), Span{Input, 0}, size)
+	}
+	for i := 1; i < n; i++ {
+		peer := wrap(p.rank-i, n)
+		p.recv(peer, slot(peer), size)
+	}
+	p.wait()
+	operand := func(rank int) Span {
+		if rank == p.rank {
+			return Span{Input, 0}
+		}
+		return slot(rank)
+	}
+	partial := operand(0)
+	for rank := 1; rank < n && size > 0; rank++ {
+		into := slot(p.rank)
+		if rank == n-1 {
+			into = Span{Output, 0}
+		}
+		p.add(Reduce, 0, size, into, partial)
+		p.Steps[len(p.Steps)-1].Other = operand(rank)
+		partial = into
+	}
+	p.finish(partial, size)
 }
 
 // butterfly is an allreduce by recursive doubling, from partial into Output.

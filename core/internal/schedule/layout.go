@@ -60,6 +60,9 @@ func (l *Layout) twoLevel() bool { return l.hosts > 1 && l.hosts < l.size }
 // phase then costs every rank a context switch, and a message costs far less.
 func (l *Layout) flat() bool { return l.crowded && l.hosts == 1 && l.size <= flatRanks }
 
+// mesh reports whether a flat layout is so small that messages cost next to nothing.
+func (l *Layout) mesh() bool { return l.flat() && l.size > 2 && l.size <= meshRanks }
+
 // A group is the ranks that run an algorithm together, numbered from 0.
 type group struct {
 	size, me int

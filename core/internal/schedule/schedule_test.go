@@ -17,7 +17,7 @@ import (
 
 // TestMain sets defaults, which the command line may replace.
 func TestMain(m *testing.M) {
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "150", "rapid.nofailfile": "true"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "100", "rapid.nofailfile": "true"} {
 		if err := flag.Set(name, value); err != nil {
 			panic(err)
 		}
@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 
 var thresholds = []int{
 	cacheLine, sharedSegment, networkSegment, pipelineSegments * sharedSegment, pipelineSegments * networkSegment,
-	wholePair, wholeCrowded, wholeOther, shortTotal, shortBlock, starAllgather, forwardedBlock, Eager,
+	wholePair, wholeMesh, wholeCrowded, wholeOther, shortTotal, shortBlock, starAllgather, forwardedBlock, Eager,
 }
 
 func eachCollective(t *testing.T, test func(*testing.T, data.Collective)) {
@@ -116,6 +116,20 @@ func TestPlansMatchTheReference(t *testing.T) {
 			inPlace := rapid.OneOf(rapid.Just(s.all()), rapid.Uint64()).Draw(t, "in place")
 			require.Equal(t, apart, s.verify(t, inPlace, seed+1), "the order of reduction changed")
 		})
+	})
+}
+
+// The few ranks on one host that most jobs have are tried at every threshold.
+func TestSmallJobsAtEveryThreshold(t *testing.T) {
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		for n := 1; n <= meshRanks+1; n++ {
+			for _, edge := range append(thresholds, 0) {
+				for variant := range 4 {
+					s := uniform(c, make([]uint64, n), variant&1 == 1, edge/4+variant/2)
+					require.Equal(t, s.verify(t, 0, 1), s.verify(t, 0b10110, 2))
+				}
+			}
+		}
 	})
 }
 

@@ -14,10 +14,14 @@ const (
 
 	// Up to this many ranks may all talk to one rank, or all to each other.
 	flatRanks = 16
+	// Up to this many crowded ranks do so even in a barrier, or with the smallest
+	// data: one phase of n*n messages, rather than two through one rank.
+	meshRanks = 4
 
 	// The largest allreduce that sends whole buffers, which takes half the
 	// rounds of one that sends parts. None may exceed Eager.
 	wholePair    = 128 << 10 // two ranks, for which it moves no more bytes
+	wholeMesh    = 4 << 10
 	wholeCrowded = 64 << 10
 	wholeOther   = 16 << 10
 
