@@ -86,7 +86,8 @@ func (m *Machine) accept(proposal *wire.Proposal) {
 // step does whatever this member's place in the tree calls for.
 func (m *Machine) step(a *agreement) {
 	vote := m.vote(a)
-	if m.ended != nil || vote == nil && len(a.heard) == 0 && a.accepted == nil && !a.quit {
+	if m.ended != nil || vote == nil && len(a.heard) == 0 && a.accepted == nil && a.sent == nil && !a.quit {
+		a.slowAt = 0
 		return
 	}
 	t := m.tree(a)

@@ -192,6 +192,9 @@ func (m *Machine) detect() {
 	if beat {
 		m.nextBeat = m.awake + m.beat()
 		maps.DeleteFunc(m.exits, func(_ uint64, e *exit) bool { return m.awake-e.at > 4*m.timeout })
+		if m.view != nil {
+			m.sweep()
+		}
 	}
 	for again := true; again; {
 		if m.rewire {
@@ -209,9 +212,6 @@ func (m *Machine) detect() {
 		if m.due(w.redialAt) || beat && m.needsPing(w) {
 			m.ping(w)
 		}
-	}
-	if beat && m.view != nil {
-		m.sweep()
 	}
 }
 

@@ -161,7 +161,7 @@ func (m *Machine) begin() { m.advance(m.host.Now()) }
 // that a leader hears of a loss or a joiner no later than of the votes that follow it.
 func (m *Machine) settle() {
 	for m.ended == nil {
-		view := m.view
+		view, call := m.view, m.call
 		m.detect()
 		if m.view != nil {
 			m.flood()
@@ -171,7 +171,7 @@ func (m *Machine) settle() {
 		} else {
 			m.seekContact()
 		}
-		if m.view == view && !m.rewire && m.fresh.news == nil {
+		if m.view == view && m.call == call && !m.rewire && m.fresh.news == nil {
 			break
 		}
 	}

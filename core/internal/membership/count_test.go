@@ -1,0 +1,8 @@
+//go:build !race
+
+package membership
+
+const (
+	defaultSchedules = 10000
+	largeJob         = 4096
+)
