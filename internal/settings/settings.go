@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -97,6 +98,22 @@ func Load(given Given) (*Settings, error) {
 		return nil, status.Errorf(status.InvalidArgument, "GOCOMM_ADDRESS: %v", err)
 	}
 	return s, nil
+}
+
+// LoadForRendezvous is Load for a process that serves a new job. It may itself be
+// a rank of another, so it ignores the rank, and the ticket in the environment.
+func LoadForRendezvous(given Given) (*Settings, error) {
+	if given.Env == nil {
+		given.Env = os.Environ()
+	}
+	given.Rank, given.Env = nil, append(slices.Clip(given.Env), prefix+"RANK=")
+	if ticket.Resembles(strings.TrimSpace(given.Address)) {
+		return nil, status.Errorf(status.InvalidArgument, "the address is a ticket, but a rendezvous makes its own; give HOST:PORT, or none")
+	}
+	if env := variables(given.Env); ticket.Resembles(env[prefix+"ADDRESS"]) {
+		given.Env = append(given.Env, prefix+"ADDRESS=")
+	}
+	return Load(given)
 }
 
 // setAddress never quotes the address: a mangled ticket still holds a secret.

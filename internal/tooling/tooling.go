@@ -8,7 +8,8 @@ import "time"
 const Version = "0.1.0"
 
 // Supervisor is a launcher's side of its rendezvous. A slot is the GOCOMM_RANK
-// that the launcher gave to a process.
+// that the launcher gave to a process. Exited never blocks. The queries first
+// wait a moment for the last words of the processes that have exited.
 type Supervisor interface {
 	// Exited tells the job that the process in a slot has ended, and how:
 	// "killed by SIGKILL" or "exited with status 3". If that happens before the
@@ -21,6 +22,14 @@ type Supervisor interface {
 	// reform left out, and for a joiner that was never admitted. It is true for
 	// every slot while no job has started.
 	InLastEpoch(slot int) bool
+
+	// Vacated reports whether the latest epoch's member in this slot is an
+	// earlier process than the slot's latest: it was restarted, and no reform followed.
+	Vacated(slot int) bool
+
+	// Cause says who broke the latest epoch first, and how. The slot is -1 if
+	// it is not broken, or no member is at fault.
+	Cause() (slot int, text string)
 }
 
 // Health is how a member looks from outside.

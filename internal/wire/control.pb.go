@@ -616,12 +616,11 @@ type Fence struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Set     uint64                 `protobuf:"fixed64,1,opt,name=set,proto3" json:"set,omitempty"` // identifies the ranks; 0 is all, and 1 is finalize
 	Number  uint64                 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
-	Down    bool                   `protobuf:"varint,3,opt,name=down,proto3" json:"down,omitempty"`
-	Collect bool                   `protobuf:"varint,4,opt,name=collect,proto3" json:"collect,omitempty"`
-	More    bool                   `protobuf:"varint,5,opt,name=more,proto3" json:"more,omitempty"` // further parts follow
+	Collect bool                   `protobuf:"varint,3,opt,name=collect,proto3" json:"collect,omitempty"`
+	More    bool                   `protobuf:"varint,4,opt,name=more,proto3" json:"more,omitempty"` // further parts follow
 	// A serialized Entries. Such bytes concatenate, so the tree passes them on
 	// without parsing them.
-	Entries       []byte `protobuf:"bytes,6,opt,name=entries,proto3" json:"entries,omitempty"`
+	Entries       []byte `protobuf:"bytes,5,opt,name=entries,proto3" json:"entries,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -668,13 +667,6 @@ func (x *Fence) GetNumber() uint64 {
 		return x.Number
 	}
 	return 0
-}
-
-func (x *Fence) GetDown() bool {
-	if x != nil {
-		return x.Down
-	}
-	return false
 }
 
 func (x *Fence) GetCollect() bool {
@@ -1085,14 +1077,13 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04FIND\x10\x00\x12\t\n" +
 	"\x05AWAIT\x10\x01\x12\t\n" +
 	"\x05CLAIM\x10\x02\x12\v\n" +
-	"\aRELEASE\x10\x03\"\x8d\x01\n" +
+	"\aRELEASE\x10\x03\"y\n" +
 	"\x05Fence\x12\x10\n" +
 	"\x03set\x18\x01 \x01(\x06R\x03set\x12\x16\n" +
-	"\x06number\x18\x02 \x01(\x04R\x06number\x12\x12\n" +
-	"\x04down\x18\x03 \x01(\bR\x04down\x12\x18\n" +
-	"\acollect\x18\x04 \x01(\bR\acollect\x12\x12\n" +
-	"\x04more\x18\x05 \x01(\bR\x04more\x12\x18\n" +
-	"\aentries\x18\x06 \x01(\fR\aentries\"7\n" +
+	"\x06number\x18\x02 \x01(\x04R\x06number\x12\x18\n" +
+	"\acollect\x18\x03 \x01(\bR\acollect\x12\x12\n" +
+	"\x04more\x18\x04 \x01(\bR\x04more\x12\x18\n" +
+	"\aentries\x18\x05 \x01(\fR\aentries\"7\n" +
 	"\aEntries\x12,\n" +
 	"\aentries\x18\x01 \x03(\v2\x12.gocomm.wire.EntryR\aentries\"M\n" +
 	"\x06Survey\x12\x12\n" +

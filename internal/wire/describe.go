@@ -40,3 +40,12 @@ func remoteError(code uint32, rank int32, text string) *status.Error {
 	}
 	return &status.Error{Code: status.Code(code), Rank: int(rank), Message: status.Printable(text)}
 }
+
+// Ints converts a list of ranks from the wire.
+func Ints(ranks []uint32) []int {
+	converted := make([]int, len(ranks))
+	for i, rank := range ranks {
+		converted[i] = int(rank)
+	}
+	return converted
+}

@@ -8,8 +8,6 @@ import (
 	"io"
 
 	"google.golang.org/protobuf/proto"
-
-	"gocomm/internal/status"
 )
 
 // MaxFrame is the most bytes in one control message.
@@ -17,22 +15,24 @@ const MaxFrame = 32 << 20
 
 const prefixSize = 4
 
-// Encode makes a frame: a little-endian 32-bit length, then the message.
-func Encode(message proto.Message) ([]byte, error) {
+// MustEncode makes a frame: a little-endian 32-bit length, then the message. It
+// panics on one that is too large or holds bad UTF-8: senders bound and clean theirs.
+func MustEncode(message proto.Message) []byte {
 	size := proto.Size(message)
 	if size > MaxFrame {
-		return nil, status.Errorf(status.Limit, "a control message of %d bytes is over the limit of %d", size, MaxFrame)
+		panic(fmt.Sprintf("a control message of %d bytes is over the limit of %d", size, MaxFrame))
 	}
 	frame := binary.LittleEndian.AppendUint32(make([]byte, 0, prefixSize+size), uint32(size))
-	return proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(frame, message)
+	frame, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(frame, message)
+	if err != nil {
+		panic(err)
+	}
+	return frame
 }
 
 // Write sends one frame.
 func Write(w io.Writer, message proto.Message) error {
-	frame, err := Encode(message)
-	if err == nil {
-		_, err = w.Write(frame)
-	}
+	_, err := w.Write(MustEncode(message))
 	return err
 }
 

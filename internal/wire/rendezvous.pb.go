@@ -31,6 +31,7 @@ type Visit struct {
 	//	*Visit_Inquire
 	//	*Visit_Attach
 	//	*Visit_Detach
+	//	*Visit_Breakage
 	Body          isVisit_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -109,6 +110,15 @@ func (x *Visit) GetDetach() bool {
 	return false
 }
 
+func (x *Visit) GetBreakage() *Breakage {
+	if x != nil {
+		if x, ok := x.Body.(*Visit_Breakage); ok {
+			return x.Breakage
+		}
+	}
+	return nil
+}
+
 type isVisit_Body interface {
 	isVisit_Body()
 }
@@ -129,6 +139,10 @@ type Visit_Detach struct {
 	Detach bool `protobuf:"varint,4,opt,name=detach,proto3,oneof"` // the member has entered finalize, or has left
 }
 
+type Visit_Breakage struct {
+	Breakage *Breakage `protobuf:"bytes,5,opt,name=breakage,proto3,oneof"` // only to a launcher
+}
+
 func (*Visit_Claim) isVisit_Body() {}
 
 func (*Visit_Inquire) isVisit_Body() {}
@@ -136,6 +150,8 @@ func (*Visit_Inquire) isVisit_Body() {}
 func (*Visit_Attach) isVisit_Body() {}
 
 func (*Visit_Detach) isVisit_Body() {}
+
+func (*Visit_Breakage) isVisit_Body() {}
 
 // Claim asks for a place in the job.
 type Claim struct {
@@ -243,6 +259,59 @@ func (x *Attach) GetEpoch() int64 {
 	return 0
 }
 
+// Breakage is the first cause that broke the sender's epoch.
+type Breakage struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Culprit       uint64                 `protobuf:"fixed64,1,opt,name=culprit,proto3" json:"culprit,omitempty"` // an incarnation, or 0
+	Text          string                 `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Breakage) Reset() {
+	*x = Breakage{}
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Breakage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Breakage) ProtoMessage() {}
+
+func (x *Breakage) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Breakage.ProtoReflect.Descriptor instead.
+func (*Breakage) Descriptor() ([]byte, []int) {
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Breakage) GetCulprit() uint64 {
+	if x != nil {
+		return x.Culprit
+	}
+	return 0
+}
+
+func (x *Breakage) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
 // Reply is a frame from a rendezvous.
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -261,7 +330,7 @@ type Reply struct {
 
 func (x *Reply) Reset() {
 	*x = Reply{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -273,7 +342,7 @@ func (x *Reply) String() string {
 func (*Reply) ProtoMessage() {}
 
 func (x *Reply) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -286,7 +355,7 @@ func (x *Reply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reply.ProtoReflect.Descriptor instead.
 func (*Reply) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{3}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Reply) GetBody() isReply_Body {
@@ -385,15 +454,17 @@ func (*Reply_Exit) isReply_Body() {}
 type Contacts struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Members []*Member              `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
-	// Set by a member: where the job's rendezvous is, if it had one.
-	Rendezvous    []string `protobuf:"bytes,2,rep,name=rendezvous,proto3" json:"rendezvous,omitempty"`
+	// A member that answers in place of the rendezvous says where that is, if
+	// the job had one.
+	FromMember    bool     `protobuf:"varint,2,opt,name=from_member,json=fromMember,proto3" json:"from_member,omitempty"`
+	Rendezvous    []string `protobuf:"bytes,3,rep,name=rendezvous,proto3" json:"rendezvous,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Contacts) Reset() {
 	*x = Contacts{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -405,7 +476,7 @@ func (x *Contacts) String() string {
 func (*Contacts) ProtoMessage() {}
 
 func (x *Contacts) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -418,7 +489,7 @@ func (x *Contacts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Contacts.ProtoReflect.Descriptor instead.
 func (*Contacts) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{4}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Contacts) GetMembers() []*Member {
@@ -426,6 +497,13 @@ func (x *Contacts) GetMembers() []*Member {
 		return x.Members
 	}
 	return nil
+}
+
+func (x *Contacts) GetFromMember() bool {
+	if x != nil {
+		return x.FromMember
+	}
+	return false
 }
 
 func (x *Contacts) GetRendezvous() []string {
@@ -440,14 +518,15 @@ type Roll struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Size          uint32                 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
 	Arrived       uint32                 `protobuf:"varint,2,opt,name=arrived,proto3" json:"arrived,omitempty"`
-	Missing       []uint32               `protobuf:"varint,3,rep,packed,name=missing,proto3" json:"missing,omitempty"` // the slots that nobody has asked for
+	Missing       []uint32               `protobuf:"varint,3,rep,packed,name=missing,proto3" json:"missing,omitempty"`   // the slots that nobody has asked for
+	Departed      []uint32               `protobuf:"varint,4,rep,packed,name=departed,proto3" json:"departed,omitempty"` // the slots whose process came and went
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Roll) Reset() {
 	*x = Roll{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -459,7 +538,7 @@ func (x *Roll) String() string {
 func (*Roll) ProtoMessage() {}
 
 func (x *Roll) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -472,7 +551,7 @@ func (x *Roll) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Roll.ProtoReflect.Descriptor instead.
 func (*Roll) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{5}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Roll) GetSize() uint32 {
@@ -496,6 +575,13 @@ func (x *Roll) GetMissing() []uint32 {
 	return nil
 }
 
+func (x *Roll) GetDeparted() []uint32 {
+	if x != nil {
+		return x.Departed
+	}
+	return nil
+}
+
 // Exit is a launcher's word that a process has ended.
 type Exit struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -507,7 +593,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -519,7 +605,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -532,7 +618,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{6}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Exit) GetIncarnation() uint64 {
@@ -553,19 +639,23 @@ var File_internal_wire_rendezvous_proto protoreflect.FileDescriptor
 
 const file_internal_wire_rendezvous_proto_rawDesc = "" +
 	"\n" +
-	"\x1einternal/wire/rendezvous.proto\x12\vgocomm.wire\x1a\x1binternal/wire/control.proto\x1a\x1ainternal/wire/member.proto\"\xa0\x01\n" +
+	"\x1einternal/wire/rendezvous.proto\x12\vgocomm.wire\x1a\x1binternal/wire/control.proto\x1a\x1ainternal/wire/member.proto\"\xd5\x01\n" +
 	"\x05Visit\x12*\n" +
 	"\x05claim\x18\x01 \x01(\v2\x12.gocomm.wire.ClaimH\x00R\x05claim\x12\x1a\n" +
 	"\ainquire\x18\x02 \x01(\bH\x00R\ainquire\x12-\n" +
 	"\x06attach\x18\x03 \x01(\v2\x13.gocomm.wire.AttachH\x00R\x06attach\x12\x18\n" +
-	"\x06detach\x18\x04 \x01(\bH\x00R\x06detachB\x06\n" +
+	"\x06detach\x18\x04 \x01(\bH\x00R\x06detach\x123\n" +
+	"\bbreakage\x18\x05 \x01(\v2\x15.gocomm.wire.BreakageH\x00R\bbreakageB\x06\n" +
 	"\x04body\"H\n" +
 	"\x05Claim\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\rR\x04size\"K\n" +
 	"\x06Attach\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\"\x96\x02\n" +
+	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\"8\n" +
+	"\bBreakage\x12\x18\n" +
+	"\aculprit\x18\x01 \x01(\x06R\aculprit\x12\x12\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text\"\x96\x02\n" +
 	"\x05Reply\x12'\n" +
 	"\x04view\x18\x01 \x01(\v2\x11.gocomm.wire.ViewH\x00R\x04view\x123\n" +
 	"\bcontacts\x18\x02 \x01(\v2\x15.gocomm.wire.ContactsH\x00R\bcontacts\x120\n" +
@@ -573,16 +663,19 @@ const file_internal_wire_rendezvous_proto_rawDesc = "" +
 	"\x04roll\x18\x04 \x01(\v2\x11.gocomm.wire.RollH\x00R\x04roll\x12'\n" +
 	"\x04exit\x18\x05 \x01(\v2\x11.gocomm.wire.ExitH\x00R\x04exit\x12#\n" +
 	"\rreports_exits\x18\x06 \x01(\bR\freportsExitsB\x06\n" +
-	"\x04body\"Y\n" +
+	"\x04body\"z\n" +
 	"\bContacts\x12-\n" +
-	"\amembers\x18\x01 \x03(\v2\x13.gocomm.wire.MemberR\amembers\x12\x1e\n" +
+	"\amembers\x18\x01 \x03(\v2\x13.gocomm.wire.MemberR\amembers\x12\x1f\n" +
+	"\vfrom_member\x18\x02 \x01(\bR\n" +
+	"fromMember\x12\x1e\n" +
 	"\n" +
-	"rendezvous\x18\x02 \x03(\tR\n" +
-	"rendezvous\"N\n" +
+	"rendezvous\x18\x03 \x03(\tR\n" +
+	"rendezvous\"j\n" +
 	"\x04Roll\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\rR\x04size\x12\x18\n" +
 	"\aarrived\x18\x02 \x01(\rR\aarrived\x12\x18\n" +
-	"\amissing\x18\x03 \x03(\rR\amissing\":\n" +
+	"\amissing\x18\x03 \x03(\rR\amissing\x12\x1a\n" +
+	"\bdeparted\x18\x04 \x03(\rR\bdeparted\":\n" +
 	"\x04Exit\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\x06R\vincarnation\x12\x10\n" +
 	"\x03how\x18\x02 \x01(\tR\x03howB\x16Z\x14gocomm/internal/wireb\x06proto3"
@@ -599,35 +692,37 @@ func file_internal_wire_rendezvous_proto_rawDescGZIP() []byte {
 	return file_internal_wire_rendezvous_proto_rawDescData
 }
 
-var file_internal_wire_rendezvous_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_internal_wire_rendezvous_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_internal_wire_rendezvous_proto_goTypes = []any{
 	(*Visit)(nil),    // 0: gocomm.wire.Visit
 	(*Claim)(nil),    // 1: gocomm.wire.Claim
 	(*Attach)(nil),   // 2: gocomm.wire.Attach
-	(*Reply)(nil),    // 3: gocomm.wire.Reply
-	(*Contacts)(nil), // 4: gocomm.wire.Contacts
-	(*Roll)(nil),     // 5: gocomm.wire.Roll
-	(*Exit)(nil),     // 6: gocomm.wire.Exit
-	(*Member)(nil),   // 7: gocomm.wire.Member
-	(*View)(nil),     // 8: gocomm.wire.View
-	(*Failure)(nil),  // 9: gocomm.wire.Failure
+	(*Breakage)(nil), // 3: gocomm.wire.Breakage
+	(*Reply)(nil),    // 4: gocomm.wire.Reply
+	(*Contacts)(nil), // 5: gocomm.wire.Contacts
+	(*Roll)(nil),     // 6: gocomm.wire.Roll
+	(*Exit)(nil),     // 7: gocomm.wire.Exit
+	(*Member)(nil),   // 8: gocomm.wire.Member
+	(*View)(nil),     // 9: gocomm.wire.View
+	(*Failure)(nil),  // 10: gocomm.wire.Failure
 }
 var file_internal_wire_rendezvous_proto_depIdxs = []int32{
 	1,  // 0: gocomm.wire.Visit.claim:type_name -> gocomm.wire.Claim
 	2,  // 1: gocomm.wire.Visit.attach:type_name -> gocomm.wire.Attach
-	7,  // 2: gocomm.wire.Claim.member:type_name -> gocomm.wire.Member
-	7,  // 3: gocomm.wire.Attach.member:type_name -> gocomm.wire.Member
-	8,  // 4: gocomm.wire.Reply.view:type_name -> gocomm.wire.View
-	4,  // 5: gocomm.wire.Reply.contacts:type_name -> gocomm.wire.Contacts
-	9,  // 6: gocomm.wire.Reply.failure:type_name -> gocomm.wire.Failure
-	5,  // 7: gocomm.wire.Reply.roll:type_name -> gocomm.wire.Roll
-	6,  // 8: gocomm.wire.Reply.exit:type_name -> gocomm.wire.Exit
-	7,  // 9: gocomm.wire.Contacts.members:type_name -> gocomm.wire.Member
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	3,  // 2: gocomm.wire.Visit.breakage:type_name -> gocomm.wire.Breakage
+	8,  // 3: gocomm.wire.Claim.member:type_name -> gocomm.wire.Member
+	8,  // 4: gocomm.wire.Attach.member:type_name -> gocomm.wire.Member
+	9,  // 5: gocomm.wire.Reply.view:type_name -> gocomm.wire.View
+	5,  // 6: gocomm.wire.Reply.contacts:type_name -> gocomm.wire.Contacts
+	10, // 7: gocomm.wire.Reply.failure:type_name -> gocomm.wire.Failure
+	6,  // 8: gocomm.wire.Reply.roll:type_name -> gocomm.wire.Roll
+	7,  // 9: gocomm.wire.Reply.exit:type_name -> gocomm.wire.Exit
+	8,  // 10: gocomm.wire.Contacts.members:type_name -> gocomm.wire.Member
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_rendezvous_proto_init() }
@@ -642,8 +737,9 @@ func file_internal_wire_rendezvous_proto_init() {
 		(*Visit_Inquire)(nil),
 		(*Visit_Attach)(nil),
 		(*Visit_Detach)(nil),
+		(*Visit_Breakage)(nil),
 	}
-	file_internal_wire_rendezvous_proto_msgTypes[3].OneofWrappers = []any{
+	file_internal_wire_rendezvous_proto_msgTypes[4].OneofWrappers = []any{
 		(*Reply_View)(nil),
 		(*Reply_Contacts)(nil),
 		(*Reply_Failure)(nil),
@@ -656,7 +752,7 @@ func file_internal_wire_rendezvous_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_rendezvous_proto_rawDesc), len(file_internal_wire_rendezvous_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

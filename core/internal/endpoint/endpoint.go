@@ -4,6 +4,8 @@
 package endpoint
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"syscall"
@@ -51,15 +53,31 @@ func (c *Conn) Unix() *net.UnixConn {
 	return conn
 }
 
+// Write never raises SIGPIPE, which on a thread of the host program could end it.
+func (c *Conn) Write(b []byte) (int, error) { return c.write(b, true) }
+
 // TryWrite writes what fits without waiting, and returns how much that was.
-func (c *Conn) TryWrite(b []byte) (written int) {
-	if raw, err := c.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			n, _ := unix.SendmsgN(int(fd), b, nil, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
-			written = max(n, 0)
-		})
-	}
+func (c *Conn) TryWrite(b []byte) int {
+	written, _ := c.write(b, false)
 	return written
+}
+
+func (c *Conn) write(b []byte, wait bool) (written int, err error) {
+	raw, err := c.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	waitErr := raw.Write(func(fd uintptr) bool {
+		for written < len(b) && (err == nil || errors.Is(err, unix.EINTR) || errors.Is(err, unix.EAGAIN)) {
+			var n int
+			if n, err = unix.SendmsgN(int(fd), b[written:], nil, nil, unix.MSG_NOSIGNAL); errors.Is(err, unix.EAGAIN) {
+				return !wait
+			}
+			written += max(n, 0)
+		}
+		return true
+	})
+	return written, cmp.Or(waitErr, err)
 }
 
 // Dup returns a second, non-blocking descriptor of the socket, which Go's poller

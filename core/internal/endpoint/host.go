@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gocomm/internal/handshake"
+	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
 
@@ -20,7 +21,7 @@ func NewMember(slot int) *wire.Member {
 	return &wire.Member{
 		Slot:        int32(slot),
 		Incarnation: random(),
-		Host:        host,
+		Host:        status.Printable(host),
 		Pid:         uint32(os.Getpid()),
 		HostId:      namespace(boot, "net"),
 		PidSpace:    namespace(boot, "pid"),

@@ -45,10 +45,11 @@ type Mesh struct {
 	endpoint *endpoint.Endpoint
 	handler  Handler
 
-	mu     sync.Mutex
-	peers  map[uint64]*peer
-	lastID uint64
-	closed bool
+	mu       sync.Mutex
+	peers    map[uint64]*peer
+	lastID   uint64
+	closed   bool
+	farewell []byte
 }
 
 // New makes a mesh with no connections.
@@ -78,23 +79,32 @@ func (m *Mesh) Drop(incarnation uint64) {
 	delete(m.peers, incarnation)
 	m.mu.Unlock()
 	if p != nil {
-		p.close(nil, errors.New("the connection was dropped"))
+		p.close(errors.New("the connection was dropped"))
 	}
 }
 
 // Close writes last, if it is not nil, on every connection, and closes them all.
-// It does not wait for any peer.
+// Connections that are being made get a moment to carry it too.
 func (m *Mesh) Close(last *wire.Envelope) {
 	m.mu.Lock()
 	peers := m.peers
-	m.peers, m.closed = nil, true
+	if m.peers, m.closed = nil, true; last != nil {
+		m.farewell = wire.MustEncode(last)
+	}
+	farewell := m.farewell
 	m.mu.Unlock()
-	var farewell []byte
-	if last != nil {
-		farewell = encode(last)
+	patience, cancel := context.WithTimeout(context.Background(), lastWords)
+	defer cancel()
+	for _, p := range peers {
+		if farewell != nil {
+			p.outbox.Put(farewell, false)
+		}
 	}
 	for _, p := range peers {
-		p.close(farewell, errClosed)
+		if farewell != nil {
+			p.bidFarewell(patience, farewell)
+		}
+		p.close(errClosed)
 	}
 }
 
@@ -112,10 +122,19 @@ func (m *Mesh) Accept(conn *endpoint.Conn, from handshake.Party) {
 		p, _ = m.peer(from.Incarnation, true)
 	}
 	if p == nil {
-		_ = conn.Close()
+		m.turnAway(conn)
 		return
 	}
 	p.serve(conn)
+}
+
+// turnAway closes a connection that came too late.
+func (m *Mesh) turnAway(conn *endpoint.Conn) {
+	m.mu.Lock()
+	farewell := m.farewell
+	m.mu.Unlock()
+	conn.TryWrite(farewell)
+	_ = conn.Close()
 }
 
 // reach returns the peer, and dials it if it is new. It returns nil once the mesh is closed.
@@ -149,5 +168,5 @@ func (m *Mesh) fail(p *peer, down Down) {
 	if current {
 		m.handler.Down(down)
 	}
-	p.close(nil, &down)
+	p.close(&down)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -15,8 +14,8 @@ import (
 	"gocomm/internal/wire"
 )
 
-// lastWrite bounds how long a close waits for a frame that is half written.
-const lastWrite = 100 * time.Millisecond
+// lastWords bounds the wait for a peer's last message to arrive, or for ours to leave.
+const lastWords = 100 * time.Millisecond
 
 // peer is the connections to one incarnation. There are two if both sides dialed
 // at once: each side then writes on the first that it had, and reads from both.
@@ -25,33 +24,23 @@ type peer struct {
 	incarnation uint64
 	ctx         context.Context // its cause is why the peer was closed
 	cancel      context.CancelCauseFunc
+	outbox      *endpoint.Outbox
+	connected   chan struct{}
 
 	mu      sync.Mutex
 	conns   []*endpoint.Conn // conns[0] is the one to write on
 	readers int
-	urgent  [][]byte
-	bulk    [][]byte
-	writer  chan struct{} // not nil while a goroutine writes; closed when it has done
 	asked   map[uint64]chan *wire.Envelope
 	serving map[uint64]context.CancelFunc
 }
 
 func newPeer(m *Mesh, incarnation uint64) *peer {
 	p := &peer{
-		mesh: m, incarnation: incarnation,
+		mesh: m, incarnation: incarnation, outbox: m.endpoint.NewOutbox(), connected: make(chan struct{}),
 		asked: map[uint64]chan *wire.Envelope{}, serving: map[uint64]context.CancelFunc{},
 	}
 	p.ctx, p.cancel = context.WithCancelCause(m.endpoint.Tasks.Context())
 	return p
-}
-
-// encode panics on a message over the frame limit: every sender bounds its own.
-func encode(message *wire.Envelope) []byte {
-	frame, err := wire.Encode(message)
-	if err != nil {
-		panic(err)
-	}
-	return frame
 }
 
 func (p *peer) dial(member *wire.Member) {
@@ -77,7 +66,7 @@ func (p *peer) dial(member *wire.Member) {
 // serve reads from a connection until it ends.
 func (p *peer) serve(conn *endpoint.Conn) {
 	if !p.add(conn) {
-		_ = conn.Close()
+		p.mesh.turnAway(conn)
 		return
 	}
 	reader := bufio.NewReader(conn)
@@ -102,9 +91,11 @@ func (p *peer) add(conn *endpoint.Conn) bool {
 	if p.ctx.Err() != nil {
 		return false
 	}
-	p.conns = append(p.conns, conn)
+	if p.conns = append(p.conns, conn); len(p.conns) == 1 {
+		p.outbox.Open(conn)
+		close(p.connected)
+	}
 	p.readers++
-	p.flush()
 	return true
 }
 
@@ -114,90 +105,37 @@ func (p *peer) retire() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, conn := range p.conns {
-		_ = conn.SetReadDeadline(time.Now().Add(lastWrite))
+		_ = conn.SetReadDeadline(time.Now().Add(lastWords))
 	}
 	p.readers--
 	return p.readers == 0
 }
 
 func (p *peer) send(message *wire.Envelope) {
-	frame := encode(message)
+	p.outbox.Put(wire.MustEncode(message), message.GetMembership() != nil)
+}
+
+// bidFarewell sees that every connection ends with the frame that was last put in the outbox.
+func (p *peer) bidFarewell(patience context.Context, farewell []byte) {
+	select {
+	case <-p.connected:
+	case <-p.ctx.Done():
+	case <-patience.Done():
+	}
+	p.mu.Lock()
+	p.cancel(errClosed)
+	for _, conn := range p.conns[min(1, len(p.conns)):] {
+		conn.TryWrite(farewell)
+	}
+	p.mu.Unlock()
+	p.outbox.Drain()
+}
+
+func (p *peer) close(why error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
-		return
-	}
-	if message.GetMembership() != nil {
-		p.urgent = append(p.urgent, frame)
-	} else {
-		p.bulk = append(p.bulk, frame)
-	}
-	p.flush()
-}
-
-// flush writes on the sender's goroutine while the socket has room, which saves
-// a wake-up a message. What does not fit goes to a goroutine that may block.
-func (p *peer) flush() {
-	if len(p.conns) == 0 || p.writer != nil {
-		return
-	}
-	conn := p.conns[0]
-	for frame := p.pop(); frame != nil; frame = p.pop() {
-		if rest := frame[conn.TryWrite(frame):]; len(rest) > 0 {
-			p.writer = make(chan struct{})
-			p.mesh.endpoint.Tasks.Go(func() { p.write(conn, rest) })
-			return
-		}
-	}
-}
-
-func (p *peer) write(conn *endpoint.Conn, frame []byte) {
-	for frame != nil {
-		_, err := conn.Write(frame)
-		p.mu.Lock()
-		if err != nil {
-			p.urgent, p.bulk = nil, nil // The reader reports the failure.
-		}
-		if frame = p.pop(); frame == nil {
-			close(p.writer)
-			p.writer = nil
-		}
-		p.mu.Unlock()
-	}
-}
-
-func (p *peer) pop() []byte {
-	queue := &p.urgent
-	if len(*queue) == 0 {
-		queue = &p.bulk
-	}
-	if len(*queue) == 0 {
-		return nil
-	}
-	frame := (*queue)[0]
-	(*queue)[0], *queue = nil, (*queue)[1:]
-	return frame
-}
-
-// close ends the peer. farewell, if any, is the last frame on each connection.
-func (p *peer) close(farewell []byte, why error) {
-	p.mu.Lock()
 	p.cancel(why)
-	conns := slices.Clone(p.conns)
-	if farewell != nil && len(conns) > 0 {
-		p.bulk = append(p.bulk, farewell)
-		p.flush()
-		for _, conn := range conns[1:] {
-			conn.TryWrite(farewell)
-		}
-	}
-	writer := p.writer
-	p.mu.Unlock()
-	if writer != nil && farewell != nil {
-		_ = conns[0].SetWriteDeadline(time.Now().Add(lastWrite))
-		<-writer
-	}
-	for _, conn := range conns {
+	for _, conn := range p.conns {
 		_ = conn.Close()
 	}
 }

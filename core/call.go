@@ -1,0 +1,130 @@
+package core
+
+import (
+	"time"
+
+	"gocomm/core/internal/engine"
+	"gocomm/internal/data"
+)
+
+// Call describes a message, a collective, a fence or a split. Making one
+// allocates nothing, and does nothing until [Comm.Do] or [Comm.Start].
+//
+// A count is in elements a rank, and a collective's buffers may be longer than it
+// needs. Buffers that start at one address mean in place: a rank's block then lies
+// at its own offset. Lists of counts describe blocks that lie end to end.
+type Call struct {
+	call    engine.Call
+	flags   Flags
+	isFence bool
+}
+
+// Within gives the call a deadline without the cost of a context. 0 means the
+// default, and a negative one none.
+func (c Call) Within(timeout time.Duration) Call {
+	c.call.Timeout = timeout
+	return c
+}
+
+// Send sends a message. Messages between two ranks with one tag arrive in order.
+func Send(buffer []byte, dest, tag int) Call {
+	return Call{call: engine.Call{Kind: engine.Send, Input: buffer, Peer: dest, Tag: tag}}
+}
+
+// Recv receives a message. One that does not fit gives ErrTruncated, and stays receivable.
+func Recv(buffer []byte, source, tag int) Call {
+	return Call{call: engine.Call{Kind: engine.Recv, Output: buffer, Peer: source, Tag: tag}}
+}
+
+// Probe waits for a message, and leaves it receivable. It takes NoWait.
+func Probe(source, tag int, flags Flags) Call {
+	return Call{call: engine.Call{Kind: engine.Probe, Peer: source, Tag: tag, NoWait: flags&NoWait != 0}, flags: flags &^ NoWait}
+}
+
+// Fence is a barrier over ranks (nil: all), after which no get returns anything
+// older than what its owner committed before entering. It takes Collect.
+func Fence(ranks []int, flags Flags) Call {
+	return Call{call: engine.Call{Counts: ranks}, flags: flags, isFence: true}
+}
+
+// Split makes a part of the ranks of each color, ordered by key and then by rank.
+// A negative color joins none.
+func Split(color, key int) Call {
+	return Call{call: engine.Call{Kind: engine.Collective, Collective: data.Split, Peer: color, Tag: key}}
+}
+
+func collective(kind data.Collective, send, recv []byte, count int, counts []int, dtype DType, op Op, root int) Call {
+	return Call{call: engine.Call{
+		Kind: engine.Collective, Collective: kind, Input: send, Output: recv, Count: count, Counts: counts, Type: dtype, Op: op, Peer: root,
+	}}
+}
+
+// Barrier returns once every rank has entered it.
+func Barrier() Call { return collective(data.Barrier, nil, nil, 0, nil, 0, 0, 0) }
+
+// Broadcast copies the root's buffer to every rank's.
+func Broadcast(buffer []byte, count int, dtype DType, root int) Call {
+	return collective(data.Broadcast, nil, buffer, count, nil, dtype, 0, root)
+}
+
+// Reduce combines every rank's elements at the root.
+func Reduce(send, recv []byte, count int, dtype DType, op Op, root int) Call {
+	return collective(data.Reduce, send, recv, count, nil, dtype, op, root)
+}
+
+// Allreduce combines every rank's elements, and gives all of them the same bits.
+func Allreduce(send, recv []byte, count int, dtype DType, op Op) Call {
+	return collective(data.Allreduce, send, recv, count, nil, dtype, op, 0)
+}
+
+// Gather collects a block from each rank at the root.
+func Gather(send, recv []byte, count int, dtype DType, root int) Call {
+	return collective(data.Gather, send, recv, count, nil, dtype, 0, root)
+}
+
+// Gatherv is Gather with a count for each rank, which every rank gives alike.
+func Gatherv(send, recv []byte, counts []int, dtype DType, root int) Call {
+	return collective(data.Gatherv, send, recv, 0, counts, dtype, 0, root)
+}
+
+// Scatter gives each rank its block of the root's buffer.
+func Scatter(send, recv []byte, count int, dtype DType, root int) Call {
+	return collective(data.Scatter, send, recv, count, nil, dtype, 0, root)
+}
+
+// Scatterv is Scatter with a count for each rank, which every rank gives alike.
+func Scatterv(send, recv []byte, counts []int, dtype DType, root int) Call {
+	return collective(data.Scatterv, send, recv, 0, counts, dtype, 0, root)
+}
+
+// Allgather collects a block from each rank at every rank.
+func Allgather(send, recv []byte, count int, dtype DType) Call {
+	return collective(data.Allgather, send, recv, count, nil, dtype, 0, 0)
+}
+
+// Allgatherv is Allgather with a count for each rank, which every rank gives alike.
+func Allgatherv(send, recv []byte, counts []int, dtype DType) Call {
+	return collective(data.Allgatherv, send, recv, 0, counts, dtype, 0, 0)
+}
+
+// ReduceScatter combines every rank's blocks, and gives each rank its own of the result.
+func ReduceScatter(send, recv []byte, count int, dtype DType, op Op) Call {
+	return collective(data.ReduceScatter, send, recv, count, nil, dtype, op, 0)
+}
+
+// ReduceScatterv is ReduceScatter with a count for each rank, which every rank gives alike.
+func ReduceScatterv(send, recv []byte, counts []int, dtype DType, op Op) Call {
+	return collective(data.ReduceScatterv, send, recv, 0, counts, dtype, op, 0)
+}
+
+// Alltoall sends block i to rank i, and receives block i from rank i.
+func Alltoall(send, recv []byte, count int, dtype DType) Call {
+	return collective(data.Alltoall, send, recv, count, nil, dtype, 0, 0)
+}
+
+// Alltoallv is Alltoall with this rank's own count for each block.
+func Alltoallv(send, recv []byte, sendCounts, recvCounts []int, dtype DType) Call {
+	c := collective(data.Alltoallv, send, recv, 0, sendCounts, dtype, 0, 0)
+	c.call.RecvCounts = recvCounts
+	return c
+}

@@ -1,0 +1,200 @@
+package core
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"gocomm/core/internal/engine"
+	"gocomm/internal/data"
+	"gocomm/internal/settings"
+	"gocomm/internal/status"
+)
+
+// Result is what a call found out.
+type Result struct {
+	// The message of a Probe, or of a Recv that succeeded or gave ErrTruncated.
+	Source, Tag, Size int
+	// The part that a Split made; nil for a negative color.
+	Part *Comm
+}
+
+// Do runs a call on the calling thread. Messages and collectives allocate nothing.
+func (c *Comm) Do(ctx context.Context, call Call) (_ Result, err error) {
+	if call.isFence || call.flags != 0 || call.call.Collective == data.Split {
+		return c.doSlowly(ctx, &call)
+	}
+	defer c.survive(&err)
+	result, failure := c.group.Do(ctx, &call.call)
+	return c.conclude(result, failure)
+}
+
+func (c *Comm) doSlowly(ctx context.Context, call *Call) (Result, error) {
+	if !call.isFence {
+		request, err := c.Start(ctx, *call)
+		if err != nil {
+			return Result{}, err
+		}
+		return request.Wait()
+	}
+	ctx, cancel := within(ctx, call.call.Timeout)
+	defer cancel()
+	run, err := c.beginFence(ctx, call)
+	if err == nil {
+		err = run()
+	}
+	return Result{}, err
+}
+
+func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	switch {
+	case timeout == 0:
+		return context.WithCancel(ctx)
+	case timeout < 0:
+		timeout = settings.Forever
+	}
+	return context.WithTimeout(ctx, timeout)
+}
+
+// survive turns a panic in the engine into an error. It closes the engine first,
+// which may still hold the caller's buffers.
+func (c *Comm) survive(err *error) {
+	if value := recover(); value != nil {
+		failure := status.FromPanic(value)
+		c.node.panicked(failure)
+		c.epoch.engine.Close(failure, 0)
+		*err = failure
+	}
+}
+
+func (c *Comm) conclude(result engine.Result, err *status.Error) (Result, error) {
+	if err != nil {
+		return Result{Source: result.Source, Tag: result.Tag, Size: result.Size}, c.explain(result.Number, err)
+	}
+	return Result{Source: result.Source, Tag: result.Tag, Size: result.Size}, nil
+}
+
+// explain completes an error of the engine with what only the control plane knows.
+func (c *Comm) explain(number uint64, err *status.Error) error {
+	if err.Code == status.NotFound || err.Code == status.Truncated || err.Code == status.InvalidArgument {
+		return err
+	}
+	ep := c.epoch
+	ep.settle()
+	if ended := c.node.ended.Load(); ended != nil && ended.Code == status.Excluded && err.Code != status.Excluded {
+		return ended
+	}
+	if err.Code == status.Timeout {
+		ep.mu.Lock()
+		err = amend(err, ep.overdue[overdueKey{c.group.ID(), number}])
+		ep.mu.Unlock()
+	}
+	return c.localize(err)
+}
+
+// Request is a call that has been started. It is spent once Wait has returned.
+type Request struct {
+	comm  *Comm
+	data  engine.Request
+	split *split
+	fence *pendingFence
+}
+
+type pendingFence struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error
+	spent  atomic.Bool
+}
+
+// Start begins a call, which then makes progress by itself; ctx bounds all of it.
+// Its buffers must be left alone until Wait. Start fails only if the call is
+// refused outright: every other failure comes from Wait.
+func (c *Comm) Start(ctx context.Context, call Call) (_ Request, err error) {
+	if call.isFence {
+		return c.startFence(ctx, &call)
+	}
+	if err := call.flags.check(0); err != nil {
+		return Request{}, c.fail(err, "probe")
+	}
+	defer c.survive(&err)
+	request := Request{comm: c}
+	if call.call.Collective == data.Split {
+		request.split = c.prepareSplit(&call.call)
+	}
+	var refusal *status.Error
+	if request.data, refusal = c.group.Start(ctx, &call.call); refusal != nil {
+		return Request{}, refusal
+	}
+	return request, nil
+}
+
+func (c *Comm) startFence(ctx context.Context, call *Call) (Request, error) {
+	ctx, cancel := within(ctx, call.call.Timeout)
+	run, err := c.beginFence(ctx, call)
+	if err != nil {
+		cancel()
+		return Request{}, err
+	}
+	fence := &pendingFence{cancel: cancel, done: make(chan struct{}), err: status.Errorf(status.Internal, "fence failed: internal error")}
+	c.node.tasks.Go(func() {
+		defer close(fence.done)
+		defer cancel()
+		fence.err = run()
+	})
+	return Request{comm: c, fence: fence}, nil
+}
+
+// Ready makes progress for up to patience, and reports whether the call has
+// ended. 0 polls once, and a negative patience is the communicator's default.
+func (r Request) Ready(patience time.Duration) (ended bool) {
+	if r.comm == nil {
+		return true
+	}
+	if patience < 0 {
+		patience = r.comm.Timeout()
+	}
+	if r.fence == nil {
+		var ignored error // After a panic the call has ended, and Wait says why.
+		defer r.comm.survive(&ignored)
+		ended = true
+		return r.data.Ready(patience)
+	}
+	select {
+	case <-r.fence.done:
+	case <-time.After(patience):
+	}
+	select {
+	case <-r.fence.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Wait waits for the call's end.
+func (r Request) Wait() (_ Result, err error) {
+	if r.comm == nil || r.fence != nil && r.fence.spent.Swap(true) {
+		return Result{}, engine.ErrSpent
+	}
+	if r.fence != nil {
+		<-r.fence.done
+		return Result{}, r.fence.err
+	}
+	defer r.comm.survive(&err)
+	result, failure := r.data.Wait()
+	if r.split != nil && failure == nil {
+		return Result{Part: r.split.part(result.Number)}, nil
+	}
+	return r.comm.conclude(result, failure)
+}
+
+// Cancel asks the call to end with ErrCancelled. It still needs its Wait.
+func (r Request) Cancel() {
+	switch {
+	case r.fence != nil:
+		r.fence.cancel()
+	case r.comm != nil:
+		r.data.Cancel()
+	}
+}

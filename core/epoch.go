@@ -1,0 +1,209 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"gocomm/core/internal/engine"
+	"gocomm/core/internal/keys"
+	"gocomm/core/internal/links"
+	"gocomm/core/internal/mesh"
+	"gocomm/core/internal/roster"
+	"gocomm/core/internal/schedule"
+	"gocomm/internal/link"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// epoch is one view of the job, with its own links, cache and verdicts. Nothing
+// of one epoch's data plane survives into the next.
+type epoch struct {
+	node   *node
+	view   *wire.View
+	rank   int
+	ranks  map[uint64]int // by incarnation
+	ctx    context.Context
+	cancel context.CancelFunc
+	engine *engine.Engine
+	links  *links.Maker
+	keys   *keys.Exchange
+
+	settling sync.Mutex // held while faults are told to the other ranks
+
+	mu      sync.Mutex
+	changed chan struct{} // closed and replaced whenever what follows changes
+	cause   *wire.Cause
+	gone    map[int]*status.Error
+	overdue map[overdueKey]*status.Error
+	evicted bool
+	closed  *status.Error
+	waits   map[*wait]struct{}
+}
+
+func newEpoch(n *node, view *wire.View) (*epoch, error) {
+	ep := &epoch{
+		node: n, view: view, ranks: make(map[uint64]int, len(view.GetMembers())), changed: make(chan struct{}),
+		gone: map[int]*status.Error{}, overdue: map[overdueKey]*status.Error{}, waits: map[*wait]struct{}{},
+	}
+	for rank, member := range view.GetMembers() {
+		ep.ranks[member.GetIncarnation()] = rank
+	}
+	ep.rank = ep.ranks[n.self.GetIncarnation()]
+	ep.ctx, ep.cancel = context.WithCancel(n.tasks.Context())
+	var err error
+	ep.engine, err = engine.New(engine.Config{
+		View: view, Rank: ep.rank, Layout: ep.layout(view.GetMembers()), Crowded: crowdedHosts(view)[n.self.GetHostId()],
+		Timeout: n.settings.Timeout, Owner: (*engineOwner)(ep), Tasks: n.tasks, Log: n.settings.Log,
+	})
+	if err != nil {
+		ep.cancel()
+		return nil, err
+	}
+	ep.links = &links.Maker{Endpoint: n.endpoint, Settings: n.settings, Engine: ep.engine}
+	ep.keys = keys.NewExchange(n.store, view, ep.rank, (*keyPeers)(ep))
+	return ep, nil
+}
+
+// crowdedHosts says where ranks outnumber cores.
+func crowdedHosts(view *wire.View) map[uint64]bool {
+	ranks, cores, crowded := map[uint64]uint32{}, map[uint64]uint32{}, map[uint64]bool{}
+	for _, member := range view.GetMembers() {
+		ranks[member.GetHostId()]++
+		cores[member.GetHostId()] = max(cores[member.GetHostId()], member.GetCores())
+	}
+	for host := range ranks {
+		crowded[host] = ranks[host] > cores[host]
+	}
+	return crowded
+}
+
+// layout depends only on the view, so that every rank picks the same algorithms.
+func (ep *epoch) layout(members []*wire.Member) *schedule.Layout {
+	crowdedHost, crowded := crowdedHosts(ep.view), false
+	hosts := make([]uint64, len(members))
+	for i, member := range members {
+		if hosts[i] = member.GetHostId(); link.Kinds(member.GetTransports())&link.SHM == 0 {
+			hosts[i] = member.GetIncarnation()
+		}
+		crowded = crowded || crowdedHost[member.GetHostId()]
+	}
+	return schedule.NewLayout(hosts, crowded)
+}
+
+// close fails all that is pending, and frees the links.
+func (ep *epoch) close(reason *status.Error, linger time.Duration) {
+	ep.update(func() {
+		if ep.closed == nil {
+			ep.closed = reason
+		}
+	})
+	ep.engine.Close(reason, linger)
+	ep.keys.Forget()
+	ep.cancel()
+}
+
+// contacts lists living members for a joiner to ask, this one first.
+func (ep *epoch) contacts(most int) (members []*wire.Member) {
+	all := ep.view.GetMembers()
+	for i := 0; i < len(all) && len(members) < most; i++ {
+		if rank := (ep.rank + i) % len(all); ep.verdict(rank) == nil {
+			members = append(members, all[rank])
+		}
+	}
+	return members
+}
+
+func (ep *epoch) progress() roster.Progress {
+	_, fences := ep.keys.Fences(keys.SetAll)
+	return roster.Progress{Collectives: ep.engine.Activity(0).Passed, Fences: fences}
+}
+
+func (ep *epoch) deliver(from uint64, message *wire.Envelope) {
+	if rank, member := ep.ranks[from]; member && message.GetEpoch() == ep.view.GetEpoch() && message.GetFence() != nil {
+		ep.keys.Deliver(rank, message.GetFence())
+	}
+}
+
+// requestTries covers connections that are reset while their peer lives.
+const requestTries = 3
+
+// request asks a rank. If that rank goes, it ends with the verdict on it, which
+// names the cause better than a closed connection can.
+func (ep *epoch) request(ctx context.Context, rank int, request *wire.Envelope) (*wire.Envelope, error) {
+	request.Epoch = ep.view.GetEpoch()
+	if rank == ep.rank {
+		return (*handler)(ep.node).Request(ctx, ep.node.self.GetIncarnation(), request)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer ep.watch(&wait{cancel: cancel, doomed: func() *status.Error { return ep.gone[rank] }})()
+	for try := 1; ctx.Err() == nil; try++ {
+		answer, err := ep.node.mesh.Call(ctx, ep.view.GetMembers()[rank], request)
+		down, isDown := errors.AsType[*mesh.Down](err)
+		if !isDown {
+			return answer, err
+		}
+		if try == requestTries {
+			return nil, ep.unreachable(rank, down)
+		}
+		ep.awaitVerdict(ctx, rank)
+	}
+	return nil, context.Cause(ctx)
+}
+
+// keyPeers is an epoch as package keys sees it.
+type keyPeers epoch
+
+func (k *keyPeers) Call(ctx context.Context, rank int, request *wire.Envelope) (*wire.Envelope, error) {
+	return (*epoch)(k).request(ctx, rank, request)
+}
+
+func (k *keyPeers) Send(rank int, message *wire.Envelope) {
+	message.Epoch = k.view.GetEpoch()
+	k.node.mesh.Send(k.view.GetMembers()[rank], message)
+}
+
+func (k *keyPeers) Verdict(rank int) *status.Error { return (*epoch)(k).verdict(rank) }
+func (k *keyPeers) Go(f func())                    { k.node.tasks.Go(f) }
+
+// engineOwner is an epoch as its engine sees it.
+type engineOwner epoch
+
+func (o *engineOwner) Connect(rank int) {
+	o.node.tasks.Go(func() { o.links.Connect(o.ctx, rank) })
+}
+
+func (o *engineOwner) Severed(rank int, err error) {
+	ep := (*epoch)(o)
+	o.node.tasks.Go(func() {
+		if !ep.awaitVerdict(ep.ctx, rank) && ep.ctx.Err() == nil {
+			_ = ep.unreachable(rank, fmt.Errorf("its data connection failed: %w", err))
+		}
+	})
+}
+
+func (o *engineOwner) Faulted() { o.node.tasks.Go((*epoch)(o).settle) }
+
+func (o *engineOwner) Stalled(call string, waited time.Duration, ranks []int) {
+	ep := (*epoch)(o)
+	o.node.tasks.Go(func() {
+		ep.node.logWait(call, waited, ep.describeWait(ranks))
+		for _, rank := range ranks {
+			ep.node.roster.Suspect(ep.view.GetEpoch(), rank)
+		}
+	})
+}
+
+func (ep *epoch) describeWait(ranks []int) string {
+	switch ranks = slices.DeleteFunc(ranks, func(rank int) bool { return rank < 0 }); len(ranks) {
+	case 0:
+		return fmt.Sprintf("rank %d waits for any rank", ep.rank)
+	case 1:
+		return fmt.Sprintf("rank %d waits for %s", ep.rank, ep.view.Describe(ranks[0]))
+	}
+	return fmt.Sprintf("rank %d waits for %s", ep.rank, status.Ranks(ranks))
+}

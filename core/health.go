@@ -1,0 +1,104 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"gocomm/core/internal/endpoint"
+	"gocomm/core/internal/engine"
+	"gocomm/core/internal/links"
+	"gocomm/internal/handshake"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// newsFor is how long a health check waits for a verdict that is on its way, and
+// how long it probes a rank that has been declared gone.
+const newsFor = 200 * time.Millisecond
+
+// CheckPeerHealth probes a rank now, on a connection of its own, so that it
+// changes nothing in the job. It works on a broken communicator. Without a
+// deadline it gives up after the failure timeout.
+func (c *Comm) CheckPeerHealth(ctx context.Context, rank int) error {
+	err := c.check(engine.CheckRank("rank", rank, c.size))
+	if err == nil && rank != c.rank {
+		err = c.probe(ctx, c.group.WorldRank(rank))
+	}
+	if err != nil {
+		return c.fail(err, "health check of rank %d", rank)
+	}
+	return nil
+}
+
+func (c *Comm) probe(ctx context.Context, rank int) error {
+	ep, n := c.epoch, c.node
+	member := ep.view.GetMembers()[rank]
+	ctx, cancel := withDefault(ctx, n.settings.FailureTimeout)
+	defer cancel()
+	defer context.AfterFunc(n.tasks.Context(), cancel)()
+	if verdict := ep.verdict(rank); verdict != nil {
+		if verdict.Code == status.PeerLeft && !c.replaced(member) {
+			return verdict
+		}
+		ctx, cancel = context.WithTimeout(ctx, newsFor)
+		defer cancel()
+	}
+	conn, err := n.endpoint.DialMember(ctx, member, handshake.Probe)
+	switch {
+	case err == nil:
+		return conn.Close()
+	case errors.Is(ctx.Err(), context.Canceled):
+		return ctx.Err()
+	case errors.Is(err, status.Limit):
+		return err
+	}
+	ep.await(ctx, newsFor, func() bool { return ep.gone[rank] != nil || ep.closed != nil })
+	successor, succeeded := endpoint.Successor(err, member)
+	verdict := ep.verdict(rank)
+	switch {
+	case verdict != nil && verdict.Code == status.PeerRestarted:
+		return verdict
+	// A claim to the slot of a rank that is only slow to answer shows nothing.
+	case succeeded && successor.Slot == member.GetSlot(), (verdict != nil || ctx.Err() == nil) && c.replaced(member):
+		return status.Blame(status.PeerRestarted, rank, "%s is gone, and a new process has taken its place", ep.view.Describe(rank))
+	case verdict != nil:
+		return verdict
+	}
+	return status.Blame(status.PeerUnavailable, rank, "%s does not answer: %v", ep.view.Describe(rank), err)
+}
+
+// replaced reports whether another process holds or asks for a member's slot.
+func (c *Comm) replaced(member *wire.Member) bool {
+	rival := func(other *wire.Member) bool {
+		return other.GetSlot() == member.GetSlot() && other.GetIncarnation() != member.GetIncarnation()
+	}
+	return slices.ContainsFunc(c.node.current.Load().view.GetMembers(), rival) || slices.ContainsFunc(c.node.roster.Joiners(), rival)
+}
+
+// Peer describes a rank.
+type Peer struct {
+	Member      int // its stable slot in the job
+	PID         int
+	Incarnation uint64
+	Host        string
+	Transport   string // the path that host data takes, or would take: "shm" or "tcp"
+}
+
+// Peer returns a rank's record. It takes Cached, which every record is: they come with the view.
+func (c *Comm) Peer(_ context.Context, rank int, flags Flags) (Peer, error) {
+	if err := c.check(flags.check(Cached), engine.CheckRank("rank", rank, c.size)); err != nil {
+		return Peer{}, c.fail(err, "peer")
+	}
+	ep, rank := c.epoch, c.group.WorldRank(rank)
+	transport := ep.engine.Transport(rank)
+	if transport == 0 || rank == ep.rank {
+		transport, _ = links.Choose(ep.view, ep.rank, rank)
+	}
+	member := ep.view.GetMembers()[rank]
+	return Peer{
+		Member: int(member.GetSlot()), PID: int(member.GetPid()), Incarnation: member.GetIncarnation(),
+		Host: status.Printable(member.GetHost()), Transport: transport.String(),
+	}, nil
+}

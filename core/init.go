@@ -1,0 +1,164 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"gocomm/core/internal/links"
+	"gocomm/core/internal/rendezvous"
+	"gocomm/core/internal/roster"
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/settings"
+	"gocomm/internal/status"
+	"gocomm/internal/tooling"
+	"gocomm/internal/wire"
+)
+
+// Config says how to join a job. A zero field comes from the GOCOMM_ variable of its name.
+type Config struct {
+	Address        string // a ticket, or HOST:PORT where rank 0 serves the rendezvous
+	Rank           *int   // the slot asked for
+	Size           int    // of the first epoch
+	Secret         string // goes with HOST:PORT
+	Timeout        time.Duration
+	FailureTimeout time.Duration
+	Transports     string
+	Interface      string
+	Advertise      string
+	Ports          string
+	Log            string
+	Env            []string // NAME=value entries; nil means os.Environ()
+}
+
+// String keeps the ticket and the secret out of anything that is formatted.
+func (Config) String() string { return "core.Config{...}" }
+
+// rejoinPause spaces a joiner's returns to the rendezvous while a job is ending.
+const rejoinPause = 5 * time.Millisecond
+
+// Init joins a job. With no settings at all, that is a job of one. A process
+// that inits into a running job waits until the members reform.
+func Init(ctx context.Context, config Config) (*Comm, error) {
+	s, err := settings.Load(settings.Given(config))
+	if err == nil && len(s.Ticket.Addresses) == 0 && (s.Size > 1 || s.Rank > 0) {
+		err = status.Errorf(status.InvalidArgument, "a job of several ranks needs GOCOMM_ADDRESS: a ticket, or HOST:PORT where rank 0 serves the rendezvous")
+	}
+	if err == nil && strings.HasSuffix(s.HostPort, ":0") {
+		err = status.Errorf(status.InvalidArgument, "GOCOMM_ADDRESS has port 0, which the other ranks cannot find; name a port, or use a ticket")
+	}
+	var n *node
+	if err == nil {
+		n, err = newNode(s)
+	}
+	if err != nil {
+		return nil, status.Failed(err, "init")
+	}
+	ctx, cancel := withDefault(ctx, s.Timeout)
+	defer cancel()
+	comm, err := n.join(ctx)
+	if err != nil {
+		failure := status.Failed(err, "init")
+		n.shutDown(failure, n.roster.Leave("its "+failure.Message, roster.Progress{}))
+		return nil, failure
+	}
+	return comm, nil
+}
+
+func withDefault(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	if _, has := ctx.Deadline(); has {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, timeout)
+}
+
+func (n *node) join(ctx context.Context) (*Comm, error) {
+	if len(n.settings.Ticket.Addresses) == 0 {
+		n.roster.Found(&wire.View{Members: []*wire.Member{n.self}})
+	} else if err := n.meet(ctx); err != nil {
+		return nil, err
+	}
+	comm, err := n.handOut(nil)
+	for rank := 0; err == nil && comm.Epoch() == 0 && rank < comm.size; rank++ {
+		_, err = links.Choose(comm.epoch.view, comm.rank, rank)
+	}
+	return comm, err
+}
+
+// meet goes to the rendezvous, and from there to the members if a job is running.
+func (n *node) meet(ctx context.Context) error {
+	var hostErr error
+	if n.settings.HostPort != "" && n.settings.Rank == 0 {
+		// If the port is taken, it may be by a rendezvous that runs on its own, or by another rank 0.
+		n.server, hostErr = rendezvous.Start(n.settings)
+	}
+	for {
+		view, contacts, err := n.claim(ctx, hostErr)
+		if err != nil {
+			return err
+		}
+		if view != nil {
+			n.roster.Found(view)
+			return nil
+		}
+		stop := n.logWhileWaiting("init", func() string {
+			return "the job is running, and its members have not called reform to take this process in"
+		})
+		_, err = n.roster.Join(ctx, contacts)
+		if stop(); !errors.Is(err, roster.ErrNoContact) {
+			return err
+		}
+		hostErr = nil
+		if !tasks.Sleep(ctx, rejoinPause) {
+			return status.Errorf(status.From(ctx.Err()).Code, "%v: a job is running at that address, but %v", status.From(ctx.Err()), err)
+		}
+	}
+}
+
+func (n *node) claim(ctx context.Context, hostErr error) (*wire.View, []*wire.Member, error) {
+	if hostErr != nil {
+		probe, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		if _, err := rendezvous.Inquire(probe, n.endpoint, n.settings.Ticket.Addresses); err != nil {
+			code := status.From(hostErr).Code
+			if errors.Is(err, status.Denied) {
+				code = status.Denied
+			}
+			return nil, nil, status.Errorf(code, "rank 0 cannot serve the rendezvous: %v; nor is this job's there (%v)", hostErr, err)
+		}
+	}
+	defer n.logWhileWaiting("init", func() string { text, _ := n.client.Waiting(); return text })()
+	view, contacts, err := n.client.Claim(ctx)
+	if errors.Is(err, context.DeadlineExceeded) {
+		text, rank := n.client.Waiting()
+		err = status.Blame(status.Timeout, rank, "timed out: %s", text)
+	}
+	return view, contacts, err
+}
+
+// Rendezvous introduces the processes of a job to each other.
+type Rendezvous struct{ server *rendezvous.Server }
+
+// StartRendezvous listens on a free port, or at config.Address if that is
+// HOST:PORT. With a Size of 0 the ranks must give theirs.
+func StartRendezvous(config Config) (*Rendezvous, error) {
+	s, err := settings.LoadForRendezvous(settings.Given(config))
+	var server *rendezvous.Server
+	if err == nil {
+		server, err = rendezvous.Start(s)
+	}
+	if err != nil {
+		return nil, status.Failed(err, "starting a rendezvous")
+	}
+	return &Rendezvous{server}, nil
+}
+
+// Ticket is what the ranks give as their Address. It holds the job's secret.
+func (r *Rendezvous) Ticket() string { return r.server.Ticket().Encode() }
+
+// Stop frees the port. A job that has started goes on.
+func (r *Rendezvous) Stop() { r.server.Stop(true) }
+
+// Supervise is for the gocomm command. It promises the ranks a report of each exit.
+func (r *Rendezvous) Supervise() tooling.Supervisor { return r.server.Supervise() }

@@ -1,0 +1,109 @@
+package core
+
+import (
+	"context"
+	"time"
+
+	"gocomm/core/internal/endpoint"
+	"gocomm/core/internal/keys"
+	"gocomm/core/internal/mesh"
+	"gocomm/core/internal/rendezvous"
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/settings"
+	"gocomm/internal/status"
+	"gocomm/internal/tooling"
+	"gocomm/internal/wire"
+)
+
+// inspectFor is how long a rank has to say what it is doing.
+const inspectFor = 2 * time.Second
+
+// Inspect is for the gocomm command. It asks a job what it is doing, and changes nothing in it.
+func Inspect(ctx context.Context, config Config) (*tooling.Job, error) {
+	s, err := settings.Load(settings.Given(config))
+	if err == nil && len(s.Ticket.Addresses) == 0 {
+		err = status.Errorf(status.InvalidArgument, "GOCOMM_ADDRESS is not set")
+	}
+	if err != nil {
+		return nil, status.Failed(err, "status")
+	}
+	group := tasks.New(func(err *status.Error) { s.Log.Error(err.Message) })
+	defer group.Stop()
+	self := &endpoint.Endpoint{Credentials: s.Ticket.Credentials, Self: endpoint.PartyOf(endpoint.NewMember(-1)), Tasks: group}
+	ctx, cancel := withDefault(ctx, s.FailureTimeout)
+	defer cancel()
+	reply, err := rendezvous.Inquire(ctx, self, s.Ticket.Addresses)
+	if err != nil {
+		return nil, status.Errorf(status.From(err).Code, "status failed: the job cannot be reached: %v", err)
+	}
+	if roll := reply.GetRoll(); roll != nil {
+		return &tooling.Job{Size: int(roll.GetSize()), Missing: wire.Ints(append(roll.GetMissing(), roll.GetDeparted()...))}, nil
+	}
+	m := mesh.New(self, outsider{})
+	defer m.Close(nil)
+	return inspect(ctx, group, m, reply.GetContacts().GetMembers())
+}
+
+func inspect(ctx context.Context, group *tasks.Group, m *mesh.Mesh, contacts []*wire.Member) (*tooling.Job, error) {
+	first := make(chan *wire.Report, len(contacts))
+	for _, contact := range contacts {
+		group.Go(func() { first <- ask(ctx, m, contact, &wire.Survey{Full: true}, inspectFor) })
+	}
+	var overview *wire.Report
+	for i := 0; i < len(contacts) && overview.GetView() == nil; i++ {
+		overview = <-first
+	}
+	members := overview.GetView().GetMembers()
+	if len(members) == 0 {
+		return nil, status.Errorf(status.PeerUnavailable, "status failed: none of the %d members that were asked answers; the whole job may be stopped", len(contacts))
+	}
+	job := &tooling.Job{Started: true, Size: len(members), Epoch: overview.GetEpoch(), Members: make([]tooling.Member, len(members))}
+	if overview.GetBroken() != "" {
+		job.Broken = status.Printable(overview.GetBroken())
+	}
+	for _, joiner := range overview.GetJoiners() {
+		job.Joiners = append(job.Joiners, process(joiner))
+	}
+	forEach(group, len(members), func(rank int) {
+		member := &job.Members[rank]
+		member.Process, member.Rank = process(members[rank]), rank
+		if verdict := overview.GetGone()[uint32(rank)]; verdict != nil {
+			member.Health, member.Detail = healthOf[verdict.Err().Code], verdict.Err().Message
+		} else {
+			describe(member, ask(ctx, m, members[rank], &wire.Survey{FenceSet: keys.SetAll}, inspectFor))
+		}
+	})
+	return job, nil
+}
+
+var healthOf = map[status.Code]tooling.Health{
+	status.PeerUnavailable: tooling.Lost, status.PeerRestarted: tooling.Restarted, status.PeerLeft: tooling.Left,
+}
+
+func process(m *wire.Member) tooling.Process {
+	return tooling.Process{Slot: int(m.GetSlot()), Host: status.Printable(m.GetHost()), PID: int(m.GetPid())}
+}
+
+func describe(member *tooling.Member, report *wire.Report) {
+	switch {
+	case report == nil:
+		member.Health, member.Detail = tooling.Silent, "it did not answer within "+inspectFor.String()
+	case report.GetLeaving():
+		member.Health, member.Detail = tooling.Leaving, "it has announced its leave"
+	default:
+		member.Health = tooling.Healthy
+	}
+	member.Collectives, member.Fences = report.GetCollectives(), report.GetFences()
+	member.Call, member.CallTime = status.Printable(report.GetCall()), time.Duration(report.GetCallMs())*time.Millisecond
+	member.WaitsFor = wire.Ints(report.GetWaitsFor())
+}
+
+// outsider is the mesh handler of a process that only asks.
+type outsider struct{}
+
+func (outsider) Message(uint64, *wire.Envelope) {}
+func (outsider) Down(mesh.Down)                 {}
+
+func (outsider) Request(context.Context, uint64, *wire.Envelope) (*wire.Envelope, error) {
+	return nil, status.Errorf(status.Unsupported, "this process is not a member")
+}

@@ -1,0 +1,98 @@
+package endpoint
+
+import (
+	"sync"
+	"time"
+
+	"gocomm/core/internal/tasks"
+)
+
+// drainFor bounds how long a close waits for a peer that does not read.
+const drainFor = 100 * time.Millisecond
+
+// Outbox writes frames in order, and never blocks a sender. While the socket has
+// room it writes on the sender's goroutine, which saves a wake-up a message.
+type Outbox struct {
+	tasks *tasks.Group
+
+	mu     sync.Mutex
+	conn   *Conn
+	urgent [][]byte
+	bulk   [][]byte
+	writer chan struct{} // not nil while a goroutine writes; closed when it has done
+}
+
+// NewOutbox makes an outbox that holds its frames until Open.
+func (e *Endpoint) NewOutbox() *Outbox { return &Outbox{tasks: e.Tasks} }
+
+// Open starts to write on conn. Whoever reads from conn learns of its failure.
+func (o *Outbox) Open(conn *Conn) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.conn = conn
+	o.flush()
+}
+
+// Put queues a frame. An urgent one overtakes the others that are still queued.
+func (o *Outbox) Put(frame []byte, urgent bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if urgent {
+		o.urgent = append(o.urgent, frame)
+	} else {
+		o.bulk = append(o.bulk, frame)
+	}
+	o.flush()
+}
+
+// Drain gives what is queued a moment to go out, before the connection is closed.
+func (o *Outbox) Drain() {
+	o.mu.Lock()
+	writer, conn := o.writer, o.conn
+	o.mu.Unlock()
+	if writer != nil {
+		_ = conn.SetWriteDeadline(time.Now().Add(drainFor))
+		<-writer
+	}
+}
+
+func (o *Outbox) flush() {
+	if o.conn == nil || o.writer != nil {
+		return
+	}
+	for frame := o.pop(); frame != nil; frame = o.pop() {
+		if rest := frame[o.conn.TryWrite(frame):]; len(rest) > 0 {
+			o.writer = make(chan struct{})
+			o.tasks.Go(func() { o.write(rest) })
+			return
+		}
+	}
+}
+
+func (o *Outbox) write(frame []byte) {
+	for frame != nil {
+		_, err := o.conn.Write(frame)
+		o.mu.Lock()
+		if err != nil {
+			o.urgent, o.bulk = nil, nil
+		}
+		if frame = o.pop(); frame == nil {
+			close(o.writer)
+			o.writer = nil
+		}
+		o.mu.Unlock()
+	}
+}
+
+func (o *Outbox) pop() []byte {
+	queue := &o.urgent
+	if len(*queue) == 0 {
+		queue = &o.bulk
+	}
+	if len(*queue) == 0 {
+		return nil
+	}
+	frame := (*queue)[0]
+	(*queue)[0], *queue = nil, (*queue)[1:]
+	return frame
+}

@@ -1,0 +1,92 @@
+package engine
+
+import (
+	"time"
+
+	"gocomm/internal/settings"
+)
+
+const (
+	forever = settings.Forever
+	never   = 2 * forever
+
+	// prodAfter is how long an operation waits before it tells its peers so, and
+	// then how long between the times that it does.
+	prodAfter = 20 * time.Millisecond
+	prodEvery = time.Second
+	// StallAfter is how long a call waits before it is logged. The gaps then double.
+	StallAfter = 30 * time.Second
+)
+
+// clock drives deadlines. Reading the time costs a tenth of a small message, so an
+// operation is stamped only once it turns out to wait.
+type clock struct {
+	base time.Time
+	due  time.Duration // no operation needs attention before this
+}
+
+func (c *clock) now() time.Duration { return time.Since(c.base) }
+
+func (e *Engine) tick(now time.Duration) {
+	for op := e.pending.last; op != nil && !op.stamped; op = op.prev {
+		op.stamped, op.started, op.alarm = true, now, now+min(prodAfter, op.timeout)
+		e.due = min(e.due, op.alarm)
+	}
+	if now >= e.due {
+		e.ring(now)
+	}
+}
+
+// ring attends to the operations whose alarms are due.
+func (e *Engine) ring(now time.Duration) {
+	e.due = never
+	swept := false
+	for op := e.pending.first; op != nil; {
+		if now < op.alarm {
+			e.due = min(e.due, op.alarm)
+			op = op.next
+			continue
+		}
+		if !swept { // A rank that was frozen must see what came meanwhile.
+			e.sweep()
+			op, swept = e.pending.first, true
+			continue
+		}
+		for _, op := range e.pending.snapshot() {
+			if !op.done && now >= op.alarm {
+				e.attend(op, now)
+			}
+			if !op.done {
+				e.due = min(e.due, op.alarm)
+			}
+		}
+		break
+	}
+	// Thousands of pending requests must not each cause a pass over all of them.
+	e.due = max(e.due, now+time.Duration(e.pending.count)*time.Microsecond)
+}
+
+func (e *Engine) attend(op *Op, now time.Duration) {
+	waited := now - op.started
+	if waited >= op.timeout {
+		e.giveUp(op, true)
+		return
+	}
+	if !op.prodded {
+		op.watch()
+	}
+	if waited >= max(op.logAt, StallAfter) {
+		if op.logAt = 2 * waited; op == e.pending.first {
+			e.Owner.Stalled(op.String(), waited, op.awaited())
+		}
+	}
+	op.alarm = op.started + min(op.timeout, max(op.logAt, StallAfter))
+	if op.kind == Collective {
+		// Its next round may wait for other ranks.
+		op.alarm = min(op.alarm, now+min(waited, prodEvery))
+	}
+	if !op.prodded || op.kind == Collective && op.step != op.proddedAt {
+		op.proddedAt = op.step
+		e.prod(op)
+	}
+}

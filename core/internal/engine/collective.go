@@ -1,0 +1,199 @@
+package engine
+
+import (
+	"unsafe"
+
+	"gocomm/core/internal/reduce"
+	"gocomm/core/internal/schedule"
+	"gocomm/internal/data"
+)
+
+// maxKeptScratch is the most scratch memory that a group keeps between collectives.
+const maxKeptScratch = 16 << 20
+
+func (e *Engine) enqueue(op *Op) {
+	g := op.group
+	op.result.Number = g.entered + 1
+	if err := g.refuseCollective(op.result.Number); err != nil {
+		e.fail(op, err)
+		return
+	}
+	g.entered++
+	if g.queue.push(op); g.queue.first == op {
+		e.runnable = append(e.runnable, op)
+		e.run()
+	}
+}
+
+// run advances the collectives whose rounds have ended.
+func (e *Engine) run() {
+	for len(e.runnable) > 0 {
+		last := len(e.runnable) - 1
+		op := e.runnable[last]
+		e.runnable = e.runnable[:last]
+		e.advance(op)
+	}
+}
+
+// advance starts a collective's next rounds, until one has to wait.
+func (e *Engine) advance(op *Op) {
+	g := op.group
+	if g.current != op.result.Number {
+		g.current = op.result.Number
+		g.history[g.current%historySize] = op.signature
+		if len(g.scratch) < op.plan.Scratch {
+			g.scratch = make([]byte, op.plan.Scratch)
+		}
+		if len(e.hoarders) > 0 || len(g.watchers) > 0 {
+			e.compareWithEarly(g)
+		}
+	}
+	for steps := op.plan.Steps; !op.done; {
+		e.endRound(op)
+		if op.step == len(steps) {
+			g.passed = g.current
+			e.dequeue(op)
+			e.finish(op, nil)
+			return
+		}
+		op.left = 1 // so that the round cannot end before all of it has started
+		for wait := false; !wait && !op.done && op.step < len(steps); {
+			step := &steps[op.step]
+			op.step++
+			wait = step.Wait
+			e.perform(op, step)
+		}
+		if op.left--; op.left > 0 {
+			return
+		}
+	}
+}
+
+// dequeue takes a collective out of its group's line, and lets the next one run.
+func (e *Engine) dequeue(op *Op) {
+	g := op.group
+	wasFirst := g.queue.first == op
+	g.queue.remove(op)
+	if next := g.queue.first; next == nil {
+		if len(g.scratch) > maxKeptScratch {
+			g.scratch = nil
+		}
+	} else if wasFirst && next.result.Number <= g.spared {
+		e.runnable = append(e.runnable, next)
+	}
+}
+
+func (op *Op) memory(span schedule.Span, size int) []byte {
+	region := op.group.scratch
+	switch span.Region {
+	case schedule.Input:
+		region = op.input
+	case schedule.Output:
+		region = op.output
+	}
+	if size == 0 {
+		return nil
+	}
+	return region[span.Offset : span.Offset+size : len(region)]
+}
+
+func (e *Engine) perform(op *Op, s *schedule.Step) {
+	switch s.Action {
+	case schedule.Send:
+		if p := e.partner(op, s.Peer); p != nil {
+			e.post(op, p, op.signature.header(frameCollective, op.group.id, op.result.Number), op.memory(s.Src, s.Size))
+		}
+	case schedule.Recv:
+		e.expect(op, s, nil)
+	case schedule.RecvReduce:
+		e.expect(op, s, op.memory(s.Src, s.Size))
+	case schedule.Copy:
+		copy(op.memory(s.Dst, s.Size), op.memory(s.Src, s.Size))
+	case schedule.Reduce:
+		op.kernel(address(op.memory(s.Dst, s.Size)), address(op.memory(s.Src, s.Size)), address(op.memory(s.Other, s.Size)), s.Size)
+	case schedule.Divide:
+		reduce.Divide(data.Type(op.signature.dtype), op.memory(s.Dst, s.Size), op.group.size)
+	}
+}
+
+func address(b []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b)) }
+
+// partner returns the peer that a collective needs now. If that one will never
+// take part, it fails the collective and returns nil.
+func (e *Engine) partner(op *Op, rank int) *peer {
+	g := op.group
+	p := e.peer(g.WorldRank(rank))
+	if p.ended || len(g.finishers) > 0 {
+		if e.checkPartner(op, p); op.done {
+			return nil
+		}
+	}
+	return p
+}
+
+// expect starts a receive of a collective.
+func (e *Engine) expect(op *Op, s *schedule.Step, operand []byte) {
+	g := op.group
+	p := e.peer(g.WorldRank(s.Peer))
+	dst := op.memory(s.Dst, s.Size)
+	if t := p.early.of(g.id); t != nil && t.header.Number == g.current {
+		if e.agrees(op, p, &t.header, s.Size) {
+			e.removeEarly(t)
+			e.adopt(t, op, dst, operand)
+		}
+		return
+	} else if t != nil {
+		e.signal(p, op.signature.header(frameSkipped, g.id, g.current))
+	}
+	if e.partner(op, s.Peer) != nil {
+		t := e.newTransfer(op, p)
+		t.header.Group, t.data, t.operand = g.id, dst, operand
+		p.expected.push(t)
+	}
+}
+
+func (e *Engine) routeCollective(p *peer, g *Group) bool {
+	h := &p.frame
+	t := p.expected.of(g.id)
+	switch {
+	case h.Number > g.spared:
+		return true
+	case t != nil && h.Number == g.current:
+		if e.agrees(t.op, p, h, len(t.data)) {
+			p.expected.remove(t)
+			p.target = t
+		}
+		return true
+	case h.Number < g.current || h.Number == g.current && g.queue.first == nil:
+		e.stray(p, g, h)
+		return true
+	case g.finished:
+		e.answerFinished(p, g)
+		return true
+	case h.Number == g.current && e.compare(p, g, h):
+		return true
+	case !e.stashFrame(p):
+		return false
+	case t != nil:
+		e.signal(p, t.op.signature.header(frameSkipped, g.id, g.current))
+	}
+	if p.early.first == nil {
+		e.hoarders = append(e.hoarders, p)
+	}
+	p.early.push(p.target)
+	return true
+}
+
+func (e *Engine) removeEarly(t *transfer) {
+	p := t.peer
+	if p.early.remove(t); p.early.first != nil {
+		return
+	}
+	last := len(e.hoarders) - 1
+	for i, hoarder := range e.hoarders {
+		if hoarder == p {
+			e.hoarders[i], e.hoarders = e.hoarders[last], e.hoarders[:last]
+			return
+		}
+	}
+}

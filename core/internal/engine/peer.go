@@ -1,0 +1,195 @@
+package engine
+
+import (
+	"slices"
+
+	"gocomm/internal/link"
+	"gocomm/internal/status"
+)
+
+// peer is the traffic with one rank.
+type peer struct {
+	rank   int
+	link   link.Link
+	events uint32 // what the poller watches the link for
+
+	connecting bool
+	ended      bool          // it has no link, and will get none
+	gone       *status.Error // the verdict on it
+	wants      int           // pending transfers and receives that involve it
+	isActive   bool
+
+	// Outgoing.
+	signals  []link.Header // frames without payload, which go first
+	sends    transferQueue
+	held     transferQueue // sends that wait for a grant
+	flushing bool          // the link has not finished its last frame
+	opened   uint64        // messages opened so far
+
+	// Incoming.
+	frame    link.Header
+	left     int       // bytes of the frame's payload still in the link
+	unrouted bool      // the frame's header has been read, and it has no place yet
+	target   *transfer // where its payload goes; nil discards it
+	seen     uint64    // messages opened so far
+	arriving []*transfer
+	expected transferQueue // receives of collectives that have matched nothing
+	early    transferQueue // messages of collectives that have matched nothing
+	stashed  int           // its share of the stash
+}
+
+// transfer is one message on its way, or a place for one.
+type transfer struct {
+	next    *transfer
+	op      *Op // nil for a message that nobody has asked for, and once it has ended
+	peer    *peer
+	header  link.Header // of its opening frame
+	number  uint64      // on its link; 0 until it is opened
+	data    []byte
+	operand []byte // if not nil, data becomes operand combined with what arrives
+	moved   int
+	granted bool
+	sending bool
+}
+
+func (t *transfer) length() int { return int(t.header.Length) }
+
+func (e *Engine) peer(rank int) *peer {
+	if e.peers[rank] == nil {
+		e.peers[rank] = &peer{rank: rank}
+	}
+	return e.peers[rank]
+}
+
+// want notes that an operation involves p, until a matching p.wants--.
+func (e *Engine) want(p *peer) {
+	p.wants++
+	if !p.isActive {
+		e.activate(p)
+	}
+}
+
+// activate has p's link polled, and asks for one if there is none.
+func (e *Engine) activate(p *peer) {
+	if !p.isActive {
+		p.isActive = true
+		e.active = append(e.active, p)
+	}
+	if p.link != nil || p.connecting || p.ended {
+		return
+	}
+	if p.rank == e.Rank {
+		e.attach(p, &loop{})
+		return
+	}
+	p.connecting = true
+	e.Owner.Connect(p.rank)
+}
+
+func (e *Engine) attach(p *peer, l link.Link) {
+	p.link, p.connecting = l, false
+	e.linked = append(e.linked, p)
+}
+
+// signal queues a frame without payload.
+func (e *Engine) signal(p *peer, h link.Header) {
+	if !p.ended {
+		p.signals = append(p.signals, h)
+		e.activate(p)
+	}
+}
+
+// disconnect closes p's link for good.
+func (e *Engine) disconnect(p *peer) {
+	p.ended, p.connecting, p.signals, p.flushing, p.unrouted, p.left = true, false, nil, false, false, 0
+	if p.link != nil {
+		_ = e.poller.watch(p, 0)
+		p.link.Close()
+		p.link = nil
+		e.linked = slices.DeleteFunc(slices.Clone(e.linked), func(other *peer) bool { return other == p })
+	}
+}
+
+// newTransfer makes a transfer, which is one of op's current round unless op is nil.
+func (e *Engine) newTransfer(op *Op, p *peer) (t *transfer) {
+	if last := len(e.spares) - 1; last >= 0 {
+		t, e.spares = e.spares[last], e.spares[:last]
+	} else {
+		t = new(transfer)
+	}
+	if t.peer = p; op != nil {
+		e.assign(t, op)
+	}
+	return t
+}
+
+func (e *Engine) assign(t *transfer, op *Op) {
+	t.op = op
+	op.moving = append(op.moving, t)
+	op.left++
+	e.want(t.peer)
+}
+
+func (e *Engine) freeTransfer(t *transfer) {
+	*t = transfer{}
+	if len(e.spares) < maxSpareTransfers {
+		e.spares = append(e.spares, t)
+	}
+}
+
+// complete ends a transfer that an operation asked for.
+func (e *Engine) complete(t *transfer) {
+	op := t.op
+	t.op = nil
+	t.peer.wants--
+	if op.left--; op.left > 0 {
+		return
+	}
+	if op.kind == Collective {
+		e.runnable = append(e.runnable, op)
+		return
+	}
+	e.endRound(op)
+	e.finish(op, nil)
+}
+
+func (e *Engine) endRound(op *Op) {
+	for _, t := range op.moving {
+		e.freeTransfer(t)
+	}
+	op.moving = op.moving[:0]
+}
+
+type transferQueue struct{ first, last *transfer }
+
+func (q *transferQueue) push(t *transfer) {
+	if q.last != nil {
+		q.last.next = t
+	} else {
+		q.first = t
+	}
+	q.last = t
+}
+
+// remove does nothing if t is not in the queue.
+func (q *transferQueue) remove(t *transfer) {
+	var before *transfer
+	at := &q.first
+	for ; *at != t; at = &before.next {
+		if before = *at; before == nil {
+			return
+		}
+	}
+	if *at, t.next = t.next, nil; q.last == t {
+		q.last = before
+	}
+}
+
+// of returns the first transfer of a group.
+func (q *transferQueue) of(group uint64) *transfer {
+	t := q.first
+	for t != nil && t.header.Group != group {
+		t = t.next
+	}
+	return t
+}

@@ -1,0 +1,85 @@
+package engine
+
+// sweepRounds and startRounds bound the work that is done on the side, so that a
+// flood from a peer cannot hold a caller that has something else to do.
+const (
+	sweepRounds = 1024
+	startRounds = 32
+)
+
+// progress gives each link that an operation involves one turn, and reports
+// whether anything moved. Other links are left alone: a message that comes a
+// moment before its receive then stays in the link, and is never copied twice.
+func (e *Engine) progress() (moved bool) {
+	for i := 0; i < len(e.active); i++ {
+		p := e.active[i]
+		if p.wants == 0 && !p.hasOutput() {
+			last := len(e.active) - 1
+			p.isActive, e.active[i], e.active = false, e.active[last], e.active[:last]
+			i--
+		} else if e.pump(p, p.wants > 0) {
+			moved = true
+		}
+	}
+	if e.wildcards > 0 {
+		// The first turn goes round, so that no sender is starved.
+		e.turn++
+		for i, linked := 0, e.linked; i < len(linked) && e.wildcards > 0; i++ {
+			moved = e.pump(linked[(e.turn+i)%len(linked)], true) || moved
+		}
+	}
+	return moved
+}
+
+func (e *Engine) pump(p *peer, read bool) (moved bool) {
+	if p.link != nil && p.hasOutput() {
+		moved = e.transmit(p)
+		e.run()
+	}
+	if p.link != nil && read && e.receive(p) {
+		moved = true
+		e.run()
+	}
+	return moved
+}
+
+// poll makes progress while it can without waiting, for a bounded time.
+func (e *Engine) poll(op *Op, rounds int) {
+	for ; rounds > 0 && !op.done && e.progress(); rounds-- {
+	}
+}
+
+// sweep serves every link until nothing more moves, and reports whether anything did.
+func (e *Engine) sweep() (moved bool) {
+	if e.closed != nil {
+		return false
+	}
+	e.run()
+	for _, event := range e.poller.events() {
+		if event.Fd != bellRank {
+			e.peers[event.Fd].link.Wake()
+		} else if !e.sleeping {
+			e.poller.quietDriver()
+		}
+	}
+	for _, p := range e.linked {
+		for rounds := sweepRounds; rounds > 0 && e.pump(p, true); rounds-- {
+			moved = true
+		}
+	}
+	return moved
+}
+
+// arm prepares every link for a sleep, and reports whether there is still nothing to do.
+func (e *Engine) arm() (quiet bool) {
+	quiet = true
+	for _, p := range e.linked {
+		events, ready := p.link.Arm(!p.unrouted, p.hasOutput())
+		if err := e.poller.watch(p, events); err != nil {
+			e.sever(p, err)
+			ready = true
+		}
+		quiet = quiet && !ready
+	}
+	return quiet
+}

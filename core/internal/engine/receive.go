@@ -1,0 +1,188 @@
+package engine
+
+import (
+	"errors"
+	"slices"
+	"unsafe"
+
+	"gocomm/internal/link"
+)
+
+var errMalformed = errors.New("malformed data frame")
+
+// receive takes what the link has of one frame, and reports whether anything moved.
+func (e *Engine) receive(p *peer) (moved bool) {
+	if p.left == 0 && !p.unrouted {
+		size, ok := p.link.Next(&p.frame)
+		if !ok {
+			return e.checkLink(p)
+		}
+		p.left, p.unrouted, p.target = size, true, nil
+	}
+	if p.unrouted {
+		if !e.route(p) {
+			return false
+		}
+		if p.unrouted, moved = false, true; p.link == nil {
+			return true
+		}
+	}
+	t := p.target
+	if p.left > 0 {
+		n := e.take(p, t)
+		if p.left -= n; n == 0 {
+			return e.checkLink(p) || moved
+		}
+	}
+	if t != nil && t.moved == t.length() {
+		p.stopArriving(t)
+		if t.op != nil {
+			e.complete(t)
+		}
+	}
+	return true
+}
+
+func (e *Engine) checkLink(p *peer) (failed bool) {
+	err := p.link.Err()
+	if err != nil {
+		e.sever(p, err)
+	}
+	return err != nil
+}
+
+// take moves a piece of the current frame's payload to its place, and returns its size.
+func (e *Engine) take(p *peer, t *transfer) int {
+	// An early message of a collective may yet be reduced, so it goes in whole elements.
+	if t != nil && t.operand == nil && (t.op != nil || t.header.Kind == frameMessage) {
+		n := p.link.Read(t.data[t.moved : t.moved+p.left])
+		t.moved += n
+		return n
+	}
+	piece := p.link.Peek()
+	if len(piece) > 0 {
+		if t != nil {
+			t.absorb(piece)
+		}
+		p.link.Skip(len(piece))
+	}
+	return len(piece)
+}
+
+// absorb copies or reduces the next piece of a message into its place.
+func (t *transfer) absorb(piece []byte) {
+	dst := t.data[t.moved : t.moved+len(piece)]
+	if t.operand == nil {
+		copy(dst, piece)
+	} else if len(piece) > 0 {
+		t.op.kernel(unsafe.Pointer(&dst[0]), unsafe.Pointer(&t.operand[t.moved]), unsafe.Pointer(&piece[0]), len(piece))
+	}
+	t.moved += len(piece)
+}
+
+// route acts on a frame's header and sets p.target. It returns false if the
+// frame must stay in the link for now.
+func (e *Engine) route(p *peer) bool {
+	h := &p.frame
+	switch {
+	case h.Kind == frameMessage || h.Kind == frameCollective:
+		if h.Length > maxBytes || !fits(p.left, 0, int(h.Length), false) {
+			break
+		}
+		g := e.world
+		if h.Group != 0 {
+			g = e.group(h.Group)
+		}
+		routed := h.Kind == frameMessage && e.routeMessage(p, g) || h.Kind == frameCollective && e.routeCollective(p, g)
+		if routed {
+			e.opened(p)
+		}
+		return routed
+	case h.Kind == frameMore:
+		for _, t := range p.arriving {
+			if t.number == h.Number {
+				p.target = t
+			}
+		}
+		// Without a target, the message has been given up, and the rest is discarded.
+		if t := p.target; t == nil || fits(p.left, t.moved, t.length(), t.granted) {
+			return true
+		}
+	case p.left > 0:
+	case h.Kind == frameGrant:
+		e.grant(p, h.Number)
+		return true
+	case h.Kind == frameWaiting || h.Kind == frameSkipped:
+		e.onWaiting(p, e.group(h.Group), h)
+		return true
+	case h.Kind == frameFinished:
+		e.onFinished(p, e.group(h.Group), h.Number)
+		return true
+	}
+	e.sever(p, errMalformed)
+	return true
+}
+
+// fits reports whether a frame of this size may come next in a message.
+func fits(size, moved, length int, granted bool) bool {
+	end := moved + size
+	return end <= length && (granted || end <= eagerSize) && (end == length || size%link.Grain == 0)
+}
+
+// opened starts on the message whose opening frame has just been routed.
+func (e *Engine) opened(p *peer) {
+	p.seen++
+	t := p.target
+	if t == nil {
+		return
+	}
+	t.header, t.number = p.frame, p.seen
+	if p.left < t.length() {
+		p.arriving = append(p.arriving, t)
+	}
+	if t.op != nil {
+		e.askForRest(t)
+	}
+}
+
+func (e *Engine) askForRest(t *transfer) {
+	if t.length() > eagerSize && !t.granted {
+		t.granted = true
+		e.signal(t.peer, link.Header{Kind: frameGrant, Number: t.number})
+	}
+}
+
+// adopt gives a message that came unasked to an operation. What has arrived is
+// moved to dst, and the rest will go straight there.
+func (e *Engine) adopt(t *transfer, op *Op, dst, operand []byte) {
+	arrived := t.data
+	e.assign(t, op)
+	size := t.moved
+	t.data, t.operand, t.moved, op.begun = dst, operand, 0, true
+	t.absorb(arrived[:size])
+	e.stash.put(t.peer, arrived)
+	if t.moved == t.length() {
+		e.complete(t)
+	} else {
+		e.askForRest(t)
+	}
+}
+
+// stopArriving discards whatever else comes of a message.
+func (p *peer) stopArriving(t *transfer) {
+	if p.target == t {
+		p.target = nil
+	}
+	if len(p.arriving) > 0 {
+		if at := slices.Index(p.arriving, t); at >= 0 {
+			p.arriving = slices.Delete(p.arriving, at, at+1)
+		}
+	}
+}
+
+// discard frees a message that came unasked.
+func (e *Engine) discard(t *transfer) {
+	t.peer.stopArriving(t)
+	e.stash.put(t.peer, t.data)
+	e.freeTransfer(t)
+}

@@ -1,0 +1,201 @@
+package keys
+
+import (
+	"context"
+	"errors"
+	"hash/fnv"
+	"strings"
+	"time"
+
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// directory says who has published each name whose home is this rank. The value
+// stays with its publisher, and so goes with it. While a name's home is gone,
+// every living rank is asked instead.
+type directory struct {
+	publishers  map[string]int
+	nameWaiters waiters
+}
+
+// retryPause spaces a lookup's tries while the directory lags behind a publisher.
+const retryPause = 10 * time.Millisecond
+
+var errUnpublished = status.Errorf(status.NotFound, "no rank has published it")
+
+func (x *Exchange) home(name string) int {
+	hash := fnv.New64a()
+	hash.Write(bytesOf(name))
+	return int(hash.Sum64() % uint64(len(x.view.GetMembers())))
+}
+
+func (x *Exchange) serveName(ctx context.Context, from int, request *wire.Name) (*wire.Entry, error) {
+	name := string(request.GetName())
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for {
+		publisher, known := x.publishers[name]
+		switch request.GetAction() {
+		case wire.Name_CLAIM:
+			if known && publisher != from && x.peers.Verdict(publisher) == nil {
+				return nil, x.taken(publisher)
+			}
+			x.publishers[name] = from
+			x.nameWaiters.wake(name)
+			return &wire.Entry{}, nil
+		case wire.Name_RELEASE:
+			if publisher == from {
+				delete(x.publishers, name)
+			}
+			return &wire.Entry{}, nil
+		}
+		if known {
+			return &wire.Entry{Rank: uint32(publisher)}, nil
+		}
+		if request.GetAction() != wire.Name_AWAIT {
+			return nil, errUnpublished
+		}
+		if err := x.nameWaiters.wait(ctx, &x.mu, name); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (x *Exchange) taken(publisher int) error {
+	return status.Blame(status.InvalidArgument, publisher, "%s has published that name", x.view.Describe(publisher))
+}
+
+// askHome also reports whether the request failed because the home is gone.
+func (x *Exchange) askHome(ctx context.Context, action wire.Name_Action, name string) (publisher int, homeless bool, err error) {
+	home := x.home(name)
+	answer, err := x.peers.Call(ctx, home, &wire.Envelope{Body: &wire.Envelope_Name{Name: &wire.Name{Action: action, Name: bytesOf(name)}}})
+	return int(answer.GetEntry().GetRank()) % len(x.view.GetMembers()), err != nil && ctx.Err() == nil && x.peers.Verdict(home) != nil, err
+}
+
+// Publish makes a name known, or replaces its value.
+func (x *Exchange) Publish(ctx context.Context, name string, value []byte) error {
+	name = strings.Clone(name)
+	if !x.store.hasName(name) {
+		_, homeless, err := x.askHome(ctx, wire.Name_CLAIM, name)
+		if homeless {
+			var found *wire.Entry
+			if found, err = x.search(ctx, name, false); err == nil {
+				err = x.taken(int(found.GetRank()))
+			} else if errors.Is(err, status.NotFound) {
+				err = nil
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	err := x.store.setName(name, string(value))
+	if err != nil {
+		_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
+	}
+	return err
+}
+
+// Unpublish withdraws a name of this rank.
+func (x *Exchange) Unpublish(ctx context.Context, name string) error {
+	name = strings.Clone(name)
+	if !x.store.hasName(name) {
+		found, err := x.find(ctx, name, false)
+		if err == nil {
+			err = x.taken(int(found.GetRank()))
+		}
+		return err
+	}
+	if _, homeless, err := x.askHome(ctx, wire.Name_RELEASE, name); err != nil && !homeless {
+		return err
+	}
+	x.store.deleteName(name)
+	return nil
+}
+
+// Lookup returns a name's value. If it waits, it ends when no rank is left to publish it.
+func (x *Exchange) Lookup(ctx context.Context, name string, wait bool) (string, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	name = strings.Clone(name)
+	if wait && len(x.view.GetMembers()) > 1 {
+		x.peers.Go(func() {
+			if !x.allFinalized(ctx) {
+				return
+			}
+			// A rank publishes before it finalizes, so this answer is final.
+			if _, err := x.find(ctx, name, false); errors.Is(err, status.NotFound) {
+				cancel(status.Errorf(status.NotFound, "every other rank has finalized or gone without publishing it"))
+			}
+		})
+	}
+	entry, err := x.find(ctx, name, wait)
+	return stringOf(entry.GetValue()), err
+}
+
+// allFinalized asks one rank at a time, so that a long lookup costs one connection.
+func (x *Exchange) allFinalized(ctx context.Context) bool {
+	tasks.Sleep(ctx, watchAfter)
+	for rank := range x.view.GetMembers() {
+		if rank != x.rank && !x.finalized(ctx, rank) && x.peers.Verdict(rank) == nil {
+			return false
+		}
+	}
+	return true
+}
+
+// find returns a name's value, with the rank of its publisher.
+func (x *Exchange) find(ctx context.Context, name string, wait bool) (*wire.Entry, error) {
+	action := wire.Name_FIND
+	if wait {
+		action = wire.Name_AWAIT
+	}
+	for {
+		publisher, homeless, err := x.askHome(ctx, action, name)
+		if homeless {
+			return x.search(ctx, name, wait)
+		}
+		if err != nil {
+			return nil, err
+		}
+		entry, err := x.ask(ctx, publisher, &wire.Get{Key: bytesOf(name), Published: true})
+		switch {
+		case err == nil:
+			return &wire.Entry{Rank: uint32(publisher), Value: entry.GetValue()}, nil
+		case !wait && (errors.Is(err, status.NotFound) || x.peers.Verdict(publisher) != nil):
+			return nil, errUnpublished
+		case !errors.Is(err, status.NotFound):
+			return nil, err
+		case !tasks.Sleep(ctx, retryPause):
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// search asks every living rank for a name.
+func (x *Exchange) search(ctx context.Context, name string, wait bool) (*wire.Entry, error) {
+	asking, cancel := context.WithCancel(ctx)
+	defer cancel()
+	size := len(x.view.GetMembers())
+	answers := make(chan *wire.Entry, size)
+	for rank := range size {
+		x.peers.Go(func() {
+			var found *wire.Entry
+			defer func() { answers <- found }()
+			if entry, err := x.ask(asking, rank, &wire.Get{Key: bytesOf(name), Published: true, Wait: wait}); err == nil {
+				found = &wire.Entry{Rank: uint32(rank), Value: entry.GetValue()}
+			}
+		})
+	}
+	for range size {
+		if found := <-answers; found != nil {
+			return found, nil
+		}
+	}
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	return nil, errUnpublished
+}

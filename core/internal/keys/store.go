@@ -1,0 +1,211 @@
+// Package keys owns put, commit, get, fence and published names. A key stays with
+// its owner, who holds a request until that very key is committed; others keep
+// only what they asked for. It knows ranks, but not how they are reached or who
+// is alive.
+package keys
+
+import (
+	"container/list"
+	"context"
+	"strings"
+	"sync"
+	"unsafe"
+
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// The limits, for each rank.
+const (
+	MaxKey   = 1024
+	MaxValue = 16 << 20
+	maxKeys  = 1 << 20
+	// A rank's names travel in the view, so that a reform can carry them over.
+	maxNameBytes = 64 << 10
+)
+
+// Check refuses a key or name of the wrong length, and a value that is too large.
+func Check(what, key string, valueSize int) error {
+	switch {
+	case key == "":
+		return status.Errorf(status.InvalidArgument, "the %s is empty", what)
+	case len(key) > MaxKey:
+		return status.Errorf(status.Limit, "the %s is longer than the limit of %d bytes", what, MaxKey)
+	case valueSize > MaxValue:
+		return status.Errorf(status.Limit, "a value of %d bytes is over the limit of %d MiB; send it as a message", valueSize, MaxValue>>20)
+	}
+	return nil
+}
+
+type item struct {
+	key, value string
+	version    uint64
+	onDemand   bool
+	replaces   bool // an older version may be in some cache
+}
+
+// Store is a member's own keys and names. It outlives epochs.
+type Store struct {
+	mu                      sync.Mutex
+	staged                  map[string]*item
+	committed               map[string]*list.Element // of *item, in byAge
+	byAge                   list.List
+	version                 uint64
+	names                   map[string]string
+	nameBytes               int
+	keyWaiters, nameWaiters waiters
+	closed                  bool
+}
+
+// NewStore makes an empty store.
+func NewStore() *Store {
+	return &Store{staged: map[string]*item{}, committed: map[string]*list.Element{}, names: map[string]string{}}
+}
+
+// Put stages a copy of a key and its value.
+func (s *Store) Put(key string, value []byte, onDemand bool) error {
+	it := &item{key: strings.Clone(key), value: string(value), onDemand: onDemand}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.staged)+len(s.committed) >= maxKeys && s.staged[key] == nil && s.committed[key] == nil {
+		return status.Errorf(status.Limit, "this rank has %d keys, which is the limit", maxKeys)
+	}
+	s.staged[it.key] = it
+	return nil
+}
+
+// Commit makes all that is staged visible at once.
+func (s *Store) Commit() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.version++
+	for key, it := range s.staged {
+		if old := s.committed[key]; old != nil {
+			s.byAge.Remove(old)
+			it.replaces = true
+		}
+		it.version = s.version
+		s.committed[key] = s.byAge.PushBack(it)
+		s.keyWaiters.wake(key)
+	}
+	clear(s.staged)
+}
+
+// Close says that nothing more will be committed: requests for other keys end.
+func (s *Store) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closed = true
+	s.keyWaiters.wakeAll()
+	s.nameWaiters.wakeAll()
+}
+
+// Staged reports whether a key has been put, and not yet committed.
+func (s *Store) Staged(key string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.staged[key] != nil
+}
+
+func (s *Store) peek(key string) (string, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if element := s.committed[key]; element != nil {
+		return element.Value.(*item).value, true
+	}
+	return "", false
+}
+
+// get answers a request. Nobody can put the empty key, so waiting for that one is
+// waiting for the owner to finalize.
+func (s *Store) get(ctx context.Context, request *wire.Get) (*wire.Entry, error) {
+	key, waiters := string(request.GetKey()), &s.keyWaiters
+	if request.GetPublished() {
+		waiters = &s.nameWaiters
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for {
+		if value, ok := s.names[key]; ok && request.GetPublished() {
+			return &wire.Entry{Value: bytesOf(value)}, nil
+		}
+		if element := s.committed[key]; element != nil && !request.GetPublished() {
+			it := element.Value.(*item)
+			return &wire.Entry{Value: bytesOf(it.value), Version: it.version}, nil
+		}
+		switch {
+		case s.closed:
+			return nil, status.Errorf(status.NotFound, "its owner has finalized without committing it")
+		case !request.GetWait():
+			return nil, status.Errorf(status.NotFound, "its owner has not committed it")
+		}
+		if err := waiters.wait(ctx, &s.mu, key); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// changes lists, for a fence, the values committed after version collected, and
+// the keys replaced after version announced. It also returns the present version.
+func (s *Store) changes(rank int, collected, announced uint64) (entries []*wire.Entry, version uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for element := s.byAge.Back(); element != nil; element = element.Prev() {
+		it := element.Value.(*item)
+		if it.version <= min(collected, announced) {
+			break
+		}
+		entry := &wire.Entry{Rank: uint32(rank), Key: bytesOf(it.key), Version: it.version}
+		if it.version > collected && !it.onDemand {
+			entry.Value = bytesOf(it.value)
+		} else if entry.Omitted = true; !it.replaces || it.version <= announced {
+			continue
+		}
+		entries = append(entries, entry)
+	}
+	return entries, s.version
+}
+
+func (s *Store) setName(name, value string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, had := s.names[name]; !had {
+		if s.nameBytes+len(name) > maxNameBytes {
+			return status.Errorf(status.Limit, "this rank's published names would pass the limit of %d KiB in all", maxNameBytes>>10)
+		}
+		s.nameBytes += len(name)
+	}
+	s.names[name] = value
+	s.nameWaiters.wake(name)
+	return nil
+}
+
+func (s *Store) hasName(name string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, ok := s.names[name]
+	return ok
+}
+
+func (s *Store) deleteName(name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, ok := s.names[name]; ok {
+		s.nameBytes -= len(name)
+		delete(s.names, name)
+	}
+}
+
+// Names lists what this member has published.
+func (s *Store) Names() (names [][]byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for name := range s.names {
+		names = append(names, bytesOf(name))
+	}
+	return names
+}
+
+// bytesOf and stringOf spare large values a copy. Nothing writes to a message's bytes.
+func bytesOf(s string) []byte  { return unsafe.Slice(unsafe.StringData(s), len(s)) }
+func stringOf(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }

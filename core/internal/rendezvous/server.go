@@ -1,0 +1,203 @@
+// Package rendezvous introduces processes to each other. It checks their claims,
+// hands out the first view, and later points joiners at members. It passes on a
+// launcher's word of exits. A running job does not depend on it, and it knows
+// nothing of keys, data or who is alive beyond its own connections.
+package rendezvous
+
+import (
+	"bufio"
+	"context"
+	"sync"
+
+	"gocomm/core/internal/endpoint"
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/handshake"
+	"gocomm/internal/settings"
+	"gocomm/internal/status"
+	"gocomm/internal/ticket"
+	"gocomm/internal/wire"
+)
+
+// MaxContacts is how many members a joiner is told of.
+const MaxContacts = 8
+
+// Server is a rendezvous. It serves one job after another.
+type Server struct {
+	endpoint *endpoint.Endpoint
+	listener *endpoint.Listener
+	size     int // 0 if the ranks are to say
+
+	mu       sync.Mutex
+	visitors map[*visitor]struct{}
+	stopped  bool
+	latest   stage
+	forming
+	supervision
+}
+
+// stage is an epoch of one of the jobs that have met here. The zero stage is none.
+type stage struct{ job, epoch int64 }
+
+// visitor is one connection, which stays open for as long as its process is in the job.
+type visitor struct {
+	conn   *endpoint.Conn
+	outbox *endpoint.Outbox
+	closed chan struct{}
+
+	member   *wire.Member // as it claimed
+	size     int
+	stage    stage // the last that it was a member of
+	detached bool
+	exit     string // how its launcher's child ended
+}
+
+func (v *visitor) reply(reply *wire.Reply) { v.outbox.Put(wire.MustEncode(reply), false) }
+
+func (v *visitor) refuse(err error) {
+	v.reply(&wire.Reply{Body: &wire.Reply_Failure{Failure: wire.NewFailure(err)}})
+}
+
+// Start binds the address HOST:PORT of the settings, if there is one, and else a free port.
+func Start(s *settings.Settings) (*Server, error) {
+	server := &Server{size: s.Size, visitors: map[*visitor]struct{}{}}
+	server.endpoint = &endpoint.Endpoint{
+		Credentials: s.Ticket.Credentials,
+		Self:        endpoint.PartyOf(endpoint.NewMember(-1)),
+		Tasks:       tasks.New(func(err *status.Error) { s.Log.Error("rendezvous: " + err.Message) }),
+	}
+	listen := server.endpoint.Listen
+	if s.HostPort != "" {
+		listen = server.endpoint.ListenAt
+	}
+	var err error
+	if server.listener, err = listen(s); err != nil {
+		server.endpoint.Tasks.Stop()
+		return nil, err
+	}
+	server.listener.Serve(server.serve)
+	return server, nil
+}
+
+// Ticket leads to this rendezvous.
+func (s *Server) Ticket() ticket.Ticket {
+	return ticket.Ticket{Credentials: s.endpoint.Credentials, Addresses: s.listener.Addresses}
+}
+
+// Stop frees the port. It may be called more than once. If tell is set, the
+// processes that wait for a job to start fail; else they look for another rendezvous there.
+func (s *Server) Stop(tell bool) {
+	s.listener.Close()
+	s.mu.Lock()
+	s.stopped = true
+	if tell {
+		s.dismiss(status.Errorf(status.Aborted, "the rendezvous was stopped before the job had started"))
+	}
+	var outboxes []*endpoint.Outbox
+	for v := range s.visitors {
+		outboxes = append(outboxes, v.outbox)
+	}
+	s.mu.Unlock()
+	for _, outbox := range outboxes {
+		outbox.Drain()
+	}
+	s.endpoint.Tasks.Stop()
+}
+
+func (s *Server) serve(conn *endpoint.Conn, _ handshake.Party, purpose handshake.Purpose) {
+	defer func() { _ = conn.Close() }()
+	defer context.AfterFunc(s.endpoint.Tasks.Context(), func() { _ = conn.Close() })()
+	if purpose != handshake.Visit {
+		return
+	}
+	v := &visitor{conn: conn, outbox: s.endpoint.NewOutbox(), closed: make(chan struct{})}
+	v.outbox.Open(conn)
+	defer s.depart(v)
+	for reader := bufio.NewReader(conn); ; {
+		visit := &wire.Visit{}
+		if wire.Read(reader, visit) != nil {
+			return
+		}
+		s.handle(v, visit)
+	}
+}
+
+func (s *Server) handle(v *visitor, visit *wire.Visit) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopped {
+		return
+	}
+	s.visitors[v] = struct{}{}
+	switch body := visit.GetBody().(type) {
+	case *wire.Visit_Claim:
+		if body.Claim.GetMember() == nil || s.waiting[v] {
+			return
+		}
+		v.member, v.size = body.Claim.GetMember(), int(body.Claim.GetSize())
+		s.launched(v)
+		if !s.redirect(v) {
+			s.claim(v)
+		}
+	case *wire.Visit_Inquire:
+		if !s.redirect(v) {
+			v.reply(s.roll())
+		}
+	case *wire.Visit_Attach:
+		s.attach(v, body.Attach)
+	case *wire.Visit_Detach:
+		v.detached = true
+	case *wire.Visit_Breakage:
+		s.noteBreakage(v, body.Breakage)
+	}
+}
+
+func (s *Server) attach(v *visitor, attach *wire.Attach) {
+	if v.member == nil {
+		v.member = attach.GetMember()
+	}
+	job := v.stage.job
+	if job == 0 {
+		job = max(s.latest.job, 1)
+	}
+	s.enrol(v, stage{job, attach.GetEpoch()})
+	// A rendezvous that was restarted learns only now that its job is running.
+	for waiter := range s.waiting {
+		if s.redirect(waiter) {
+			s.withdraw(waiter)
+		}
+	}
+}
+
+func (s *Server) enrol(v *visitor, st stage) {
+	v.stage = st
+	if st.job > s.latest.job || st.job == s.latest.job && st.epoch > s.latest.epoch {
+		s.latest, s.breakage = st, nil
+	}
+}
+
+// redirect tells a visitor of the members, if the job has any that are not in finalize.
+func (s *Server) redirect(v *visitor) bool {
+	if s.latest.job == 0 {
+		return false
+	}
+	var contacts []*wire.Member
+	for member := range s.visitors {
+		// One that has not reported the latest epoch has been left out of it, or soon will report it.
+		if member.stage == s.latest && !member.detached && member.member != nil && len(contacts) < MaxContacts {
+			contacts = append(contacts, member.member)
+		}
+	}
+	if len(contacts) > 0 {
+		v.reply(&wire.Reply{Body: &wire.Reply_Contacts{Contacts: &wire.Contacts{Members: contacts}}, ReportsExits: s.supervised})
+	}
+	return len(contacts) > 0
+}
+
+func (s *Server) depart(v *visitor) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.visitors, v)
+	s.withdraw(v)
+	s.reportExit(v)
+	close(v.closed)
+}

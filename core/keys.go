@@ -1,0 +1,220 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"gocomm/core/internal/engine"
+	"gocomm/core/internal/keys"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// quoted shows a key in a message.
+func quoted(key string) string {
+	const most = 80
+	if len(key) > most {
+		return fmt.Sprintf("%q...", strings.Clone(key[:most]))
+	}
+	return fmt.Sprintf("%q", strings.Clone(key))
+}
+
+// Put stages a copy of a value under one of this rank's keys. It takes OnDemand.
+func (c *Comm) Put(key string, value []byte, flags Flags) error {
+	err := c.check(flags.check(OnDemand), keys.Check("key", key, len(value)))
+	if err == nil {
+		err = c.node.store.Put(key, value, flags&OnDemand != 0)
+	}
+	if err != nil {
+		return c.fail(err, "put of %s", quoted(key))
+	}
+	return nil
+}
+
+// Commit makes all that is staged visible at once.
+func (c *Comm) Commit() error {
+	if err := c.usable(); err != nil {
+		return c.fail(err, "commit")
+	}
+	c.node.store.Commit()
+	return nil
+}
+
+// Get returns a rank's value from the cache, or else waits until that rank has
+// committed the key. It takes Cached, NoWait and Refresh. A cached get allocates nothing.
+func (c *Comm) Get(ctx context.Context, rank int, key string, flags Flags) (string, error) {
+	err := c.check(flags.check(Cached|NoWait|Refresh), engine.CheckRank("rank", rank, c.size), keys.Check("key", key, 0))
+	if err == nil && flags&Cached != 0 && flags&Refresh != 0 {
+		err = status.Errorf(status.InvalidArgument, "CACHED and REFRESH rule each other out")
+	}
+	if err == nil && flags&Refresh == 0 {
+		if value, ok := c.epoch.keys.Cached(c.group.WorldRank(rank), key); ok {
+			return value, nil
+		}
+		if flags&Cached != 0 {
+			err = status.Errorf(status.NotFound, "it is not in this rank's cache")
+		}
+	}
+	name := fmt.Sprintf("get of %s from rank %d", quoted(key), rank)
+	var value string
+	if err == nil {
+		value, err = c.fetch(ctx, name, c.group.WorldRank(rank), key, flags&NoWait == 0)
+	}
+	if err != nil {
+		return "", c.fail(err, "%s", name)
+	}
+	return value, nil
+}
+
+func (c *Comm) fetch(ctx context.Context, name string, owner int, key string, wait bool) (string, error) {
+	ep := c.epoch
+	ctx, end := c.begin(ctx, name, awaiting(owner), func() *status.Error {
+		if ep.gone[owner] != nil {
+			return ep.gone[owner]
+		}
+		return ep.aborted()
+	})
+	defer end()
+	if ctx.Err() != nil && !errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return "", context.Cause(ctx)
+	}
+	value, err := ep.keys.Fetch(ctx, owner, key, wait)
+	if errors.Is(err, context.DeadlineExceeded) {
+		why := "has not committed it, or does not answer"
+		if owner == ep.rank && c.node.store.Staged(key) {
+			why = "is this rank, and has put it but not called commit"
+		}
+		err = status.Blame(status.Timeout, owner, "timed out: %s %s", ep.view.Describe(owner), why)
+	}
+	return value, err
+}
+
+// Publish gives a value a job-wide name, which goes with this rank.
+func (c *Comm) Publish(ctx context.Context, name string, value []byte) error {
+	return c.withName(ctx, "publish", name, keys.Check("name", name, len(value)), func(ctx context.Context) error {
+		return c.epoch.keys.Publish(ctx, name, value)
+	})
+}
+
+// Unpublish withdraws a name that this rank has published.
+func (c *Comm) Unpublish(ctx context.Context, name string) error {
+	return c.withName(ctx, "unpublish", name, keys.Check("name", name, 0), func(ctx context.Context) error {
+		return c.epoch.keys.Unpublish(ctx, name)
+	})
+}
+
+// Lookup waits until some rank has published a name. It takes NoWait.
+func (c *Comm) Lookup(ctx context.Context, name string, flags Flags) (value string, err error) {
+	refusal := c.check(flags.check(NoWait), keys.Check("name", name, 0))
+	err = c.withName(ctx, "lookup", name, refusal, func(ctx context.Context) (err error) {
+		if flags&NoWait == 0 {
+			var stop func()
+			ctx, stop = c.epoch.untilNextLoss(ctx)
+			defer stop()
+		}
+		value, err = c.epoch.keys.Lookup(ctx, name, flags&NoWait == 0)
+		if errors.Is(err, context.DeadlineExceeded) {
+			err = status.Errorf(status.Timeout, "timed out: no rank has published it")
+		}
+		return err
+	})
+	return value, err
+}
+
+// untilNextLoss ends a lookup when a member goes, since that may be the one that it waits for.
+func (ep *epoch) untilNextLoss(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	ep.mu.Lock()
+	known := len(ep.gone)
+	ep.mu.Unlock()
+	unwatch := ep.watch(&wait{cancel: cancel, doomed: func() *status.Error {
+		if len(ep.gone) > known {
+			return ep.cause.Err()
+		}
+		return nil
+	}})
+	return ctx, func() {
+		unwatch()
+		cancel(nil)
+	}
+}
+
+func (c *Comm) withName(ctx context.Context, verb, name string, refusal error, f func(context.Context) error) error {
+	call := verb + " of " + quoted(name)
+	err := c.check(refusal)
+	if err == nil {
+		ctx, end := c.begin(ctx, call, awaiting(), c.epoch.aborted)
+		defer end()
+		if err = context.Cause(ctx); err == nil {
+			err = f(ctx)
+		}
+	}
+	if err != nil {
+		return c.fail(err, "%s", call)
+	}
+	return nil
+}
+
+// beginFence takes the fence's place in the order, and returns what completes it.
+func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, refusal error) {
+	ep := c.epoch
+	ranks, err := c.worldRanks(call.call.Counts)
+	if err = c.check(call.flags.check(Collect), err, ctx.Err()); err == nil && !slices.Contains(ranks, ep.rank) {
+		err = status.Errorf(status.InvalidArgument, "the list of ranks lacks the caller, rank %d", c.rank)
+	}
+	if err != nil {
+		return nil, c.fail(err, "fence")
+	}
+	fence := ep.keys.Begin(ranks, call.flags&Collect != 0)
+	name := fmt.Sprintf("fence #%d", fence.Number)
+	ctx, end := c.begin(ctx, name, fence.Awaited, func() *status.Error { return ep.doomsFence(fence) })
+	return func() error {
+		defer end()
+		if err := fence.Run(ctx); err != nil {
+			return c.fail(c.abandonFence(fence, name, err), "%s", name)
+		}
+		return nil
+	}, nil
+}
+
+// doomsFence runs under the lock. A fence among the living goes on after a loss.
+func (ep *epoch) doomsFence(fence *keys.Fence) *status.Error {
+	if fence.Set == keys.SetAll {
+		if ep.cause != nil && fence.Number > ep.cause.GetSparedFences() {
+			return ep.cause.Err()
+		}
+		return nil
+	}
+	for rank, verdict := range ep.gone {
+		if _, included := slices.BinarySearch(fence.Ranks, rank); included {
+			return verdict
+		}
+	}
+	return ep.aborted()
+}
+
+// abandonFence makes sure that no other rank waits in a fence that failed here,
+// or passes it later.
+func (c *Comm) abandonFence(fence *keys.Fence, name string, failure error) error {
+	ep, err := c.epoch, status.From(failure)
+	ep.mu.Lock()
+	known := ep.doomsFence(fence) != nil || ep.closed != nil
+	ep.mu.Unlock()
+	if known {
+		return err
+	}
+	cause := err
+	if err.Code == status.Timeout || err.Code == status.Cancelled {
+		cause = status.Blame(status.Aborted, ep.rank, "%s gave up its %s: %v", ep.view.Describe(ep.rank), name, err)
+	}
+	if err.Code == status.Timeout {
+		missing := ep.findMissing(fence.Ranks, &wire.Survey{FenceSet: fence.Set}, func(r *wire.Report) bool { return r.GetFences() < fence.Number })
+		err, cause = amend(err, missing), amend(cause, missing)
+	}
+	progress := ep.progress()
+	ep.breakWith(0, cause, progress.Collectives, progress.Fences, fence.Set != keys.SetAll)
+	return err
+}

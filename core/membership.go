@@ -1,0 +1,199 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"gocomm/core/internal/roster"
+	"gocomm/internal/settings"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// EventKind says what an Event is about.
+type EventKind int
+
+// The kinds of event, with the header's values.
+const (
+	EventFailed    = EventKind(roster.EventFailed)    // a member was lost
+	EventRestarted = EventKind(roster.EventRestarted) // a new process asks for the slot of a lost member
+	EventLeaving   = EventKind(roster.EventLeaving)   // a member announced its leave
+	EventLeft      = EventKind(roster.EventLeft)      // a member has gone on purpose
+	EventJoiner    = EventKind(roster.EventJoiner)    // a process waits for the next reform
+	EventUser      = EventKind(roster.EventUser)      // from Notify
+	EventOverflow  = EventKind(roster.EventOverflow)  // the queue was full, and events were dropped here
+)
+
+// Event is news of the job. A process has one queue for all of a job's epochs and parts.
+type Event struct {
+	Kind    EventKind
+	Rank    int // whom it is about, as a rank of the whole of Epoch; or -1
+	Epoch   int64
+	Message string
+	Payload []byte
+}
+
+// maxNotice is the most bytes in a user's event.
+const maxNotice = 64 << 10
+
+// NextEvent takes the oldest event. It takes NoWait.
+func (c *Comm) NextEvent(ctx context.Context, flags Flags) (Event, error) {
+	err := flags.check(NoWait)
+	if c.finalized.Load() {
+		err = errFinalized
+	}
+	var event roster.Event
+	if err == nil {
+		// What was queued can still be read after this process has been excluded.
+		if event, err = c.node.roster.NextEvent(context.Background(), false); err != nil {
+			err = c.check()
+			if err == nil {
+				event, err = c.awaitEvent(ctx, flags&NoWait == 0)
+			}
+		}
+	}
+	if err != nil {
+		return Event{}, c.fail(err, "next_event")
+	}
+	return Event{EventKind(event.Kind), event.Rank, event.Epoch, event.Message, event.Payload}, nil
+}
+
+// awaitEvent is no call in the eyes of the log or of gocomm status: it holds nobody up.
+func (c *Comm) awaitEvent(ctx context.Context, patient bool) (roster.Event, error) {
+	ctx, stopTimer := withDefault(ctx, c.Timeout())
+	defer stopTimer()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer c.epoch.watch(&wait{cancel: cancel, doomed: c.cancelledByFinalize})()
+	event, err := c.node.roster.NextEvent(ctx, patient)
+	if err != nil && errors.Is(ctx.Err(), context.Canceled) {
+		err = context.Cause(ctx)
+	}
+	return event, err
+}
+
+// Notify queues an EventUser at ranks. Nil means every other rank that is not gone.
+func (c *Comm) Notify(ctx context.Context, ranks []int, payload []byte) error {
+	ep := c.epoch
+	targets, err := c.worldRanks(ranks)
+	if err = c.check(err); err == nil && len(payload) > maxNotice {
+		err = status.Errorf(status.Limit, "a payload of %d bytes is over the limit of %d KiB", len(payload), maxNotice>>10)
+	}
+	if err != nil {
+		return c.fail(err, "notify")
+	}
+	ctx, end := c.begin(ctx, "notify", awaiting(), func() *status.Error { return nil })
+	defer end()
+	notice, errs := &wire.Notice{Payload: slices.Clone(payload)}, make([]error, len(targets))
+	forEach(c.node.tasks, len(targets), func(i int) {
+		rank := targets[i]
+		if ranks == nil && rank == ep.rank {
+			return
+		}
+		_, err := ep.request(ctx, rank, &wire.Envelope{Body: &wire.Envelope_Notice{Notice: notice}})
+		if errors.Is(err, context.DeadlineExceeded) {
+			err = status.Blame(status.Timeout, rank, "timed out: %s does not answer", ep.view.Describe(rank))
+		}
+		if ranks != nil || ep.verdict(rank) == nil {
+			errs[i] = err
+		}
+	})
+	if err := cmp.Or(errs...); err != nil {
+		return c.fail(err, "notify")
+	}
+	return nil
+}
+
+func reasonText(reason string) string {
+	return cmp.Or(status.Printable(strings.Clone(strings.TrimSpace(reason))), "no reason given")
+}
+
+// AnnounceLeave says that this rank will go. It keeps communicating, and the next reform omits it.
+func (c *Comm) AnnounceLeave(reason string) error {
+	if err := c.usable(); err != nil {
+		return c.fail(err, "announce_leave")
+	}
+	c.node.roster.AnnounceLeave(reasonText(reason))
+	return nil
+}
+
+// Leave takes this process out of the job now. The communicator still needs its Finalize.
+func (c *Comm) Leave(reason string) error {
+	n := c.node
+	if c.finalized.Load() {
+		return c.fail(errFinalized, "leave")
+	}
+	ep, reason := n.current.Load(), reasonText(reason)
+	left := status.Blame(status.PeerLeft, ep.rank, "this rank has left the job: %s", reason)
+	n.shutDown(left, n.roster.Leave(reason, ep.progress()))
+	return nil
+}
+
+// Abort fails all that is pending on the communicator, on every rank. The caller stays a member.
+func (c *Comm) Abort(reason string) error {
+	if err := c.usable(); err != nil {
+		return c.fail(err, "abort")
+	}
+	ep := c.epoch
+	ep.settle()
+	cause := status.Blame(status.Aborted, ep.rank, "%s aborted: %s", ep.view.Describe(ep.rank), reasonText(reason))
+	ep.breakWith(c.group.ID(), cause, ep.engine.Activity(c.group.ID()).Passed, ep.progress().Fences, true)
+	return nil
+}
+
+// Agree returns the same AND of the living members' bits to all of them, on a
+// broken communicator too. It takes Force.
+func (c *Comm) Agree(ctx context.Context, bits uint64, flags Flags) (agreed uint64, err error) {
+	err = c.decide(ctx, "agree", flags, nil, func(ctx context.Context) (err error) {
+		agreed, err = c.node.roster.Agree(ctx, c.Epoch(), bits, flags&Force != 0)
+		return err
+	})
+	return agreed, err
+}
+
+// Reform returns the next epoch: the survivors and the waiting joiners, once
+// there are minSize of them. It takes Force. c still needs its Finalize.
+func (c *Comm) Reform(ctx context.Context, minSize int, flags Flags) (next *Comm, err error) {
+	var refusal error
+	if minSize < 0 || minSize > settings.MaxSize {
+		refusal = status.Errorf(status.InvalidArgument, "min_size is %d, but must be from 0 to %d", minSize, settings.MaxSize)
+	}
+	err = c.decide(ctx, "reform", flags, refusal, func(ctx context.Context) error {
+		n := c.node
+		c.epoch.settle()
+		_, err := n.roster.Reform(ctx, c.Epoch(), max(minSize, 1), flags&Force != 0, c.epoch.progress(), n.store.Names())
+		if err == nil {
+			next, err = n.handOut(c)
+		}
+		return err
+	})
+	return next, err
+}
+
+// decide runs an agreement, which the roster ends itself when the epoch changes.
+func (c *Comm) decide(ctx context.Context, name string, flags Flags, refusal error, f func(context.Context) error) error {
+	n := c.node
+	n.mu.Lock()
+	switch {
+	case c.isPart():
+		refusal = status.Errorf(status.InvalidArgument, "a split part cannot %s; call it on the whole communicator, and split again", name)
+	case n.owner != c:
+		refusal = status.Errorf(status.InvalidArgument, "epoch %d has been replaced by a reform; use the communicator that it returned", c.Epoch())
+	}
+	n.mu.Unlock()
+	err := c.check(flags.check(Force), refusal)
+	if err == nil {
+		ctx, stopTimer := withDefault(ctx, c.Timeout())
+		defer stopTimer()
+		_, end := c.begin(ctx, name, awaiting(), func() *status.Error { return nil })
+		defer end()
+		err = f(ctx)
+	}
+	if err != nil {
+		return c.fail(err, "%s", name)
+	}
+	return nil
+}

@@ -1,0 +1,139 @@
+package core_test
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"gocomm/core"
+)
+
+// roleVariable makes the test binary a rank. It then acts on lines of its standard input.
+const roleVariable = "CORE_TEST_RANK"
+
+func playRole(string) {
+	comm, err := core.Init(ctx, core.Config{})
+	fmt.Println(err)
+	for lines := bufio.NewScanner(os.Stdin); err == nil && lines.Scan(); {
+		fmt.Println(obey(&comm, lines.Text()))
+	}
+}
+
+func obey(comm **core.Comm, command string) (err error) {
+	c := *comm
+	switch command {
+	case "commit":
+		_ = c.Put("key", []byte("from the child"), 0)
+		return c.Commit()
+	case "publish":
+		return c.Publish(ctx, "child", []byte("here"))
+	case "fence":
+		return do(c, core.Fence(nil, core.Collect))
+	case "send":
+		return do(c, core.Send([]byte("former life"), 0, 0))
+	case "sum":
+		_, err = sum(c, int64(c.Rank()+1))
+	case "reform":
+		*comm, err = c.Reform(ctx, 1, 0)
+	default:
+		return beginCollective(c, command)
+	}
+	return err
+}
+
+// child is a rank in a process of its own.
+type child struct {
+	cmd     *exec.Cmd
+	in      io.Writer
+	answers *bufio.Scanner
+}
+
+func startChild(t *testing.T, address string, rank int, env ...string) *child {
+	t.Helper()
+	cmd := exec.Command(os.Args[0])
+	cmd.Env = append([]string{
+		roleVariable + "=1", "GOCOMM_ADDRESS=" + address, "GOCOMM_RANK=" + strconv.Itoa(rank),
+		"GOCOMM_INTERFACE=lo", "GOCOMM_LOG=error", "GOCOMM_TIMEOUT=" + patience.String(),
+	}, env...)
+	cmd.Stderr = os.Stderr
+	in, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	out, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	c := &child{cmd: cmd, in: in, answers: bufio.NewScanner(out)}
+	t.Cleanup(c.kill)
+	return c
+}
+
+func (c *child) tell(command string) { _, _ = fmt.Fprintln(c.in, command) }
+
+// answer is "<nil>" after a success.
+func (c *child) answer() string {
+	c.answers.Scan()
+	return c.answers.Text()
+}
+
+func (c *child) run(t *testing.T, command string) {
+	t.Helper()
+	c.tell(command)
+	require.Equal(t, "<nil>", c.answer())
+}
+
+func (c *child) kill() {
+	_ = c.cmd.Process.Kill()
+	_ = c.cmd.Wait()
+}
+
+func (c *child) freeze(t *testing.T) {
+	t.Helper()
+	require.NoError(t, c.cmd.Process.Signal(syscall.SIGSTOP))
+	var stopped syscall.WaitStatus
+	_, err := syscall.Wait4(c.cmd.Process.Pid, &stopped, syscall.WUNTRACED, nil)
+	require.NoError(t, err)
+}
+
+func (c *child) pid() string { return "pid " + strconv.Itoa(c.cmd.Process.Pid) }
+
+// mixedJob has its last rank in a child process, and the others in this one.
+type mixedJob struct {
+	job
+	child  *child
+	ticket string
+}
+
+func startMixedJob(t *testing.T, size int, transport string, failureTimeout time.Duration, env ...string) mixedJob {
+	t.Helper()
+	m := mixedJob{job: make(job, size-1), ticket: startRendezvous(t, size).Ticket()}
+	t.Cleanup(m.finalize)
+	m.child = startChild(t, m.ticket, size-1, append(env, "GOCOMM_TRANSPORTS="+transport, "GOCOMM_FAILURE_TIMEOUT="+failureTimeout.String())...)
+	for _, err := range parallel(size-1, func(rank int) (err error) {
+		c := config(m.ticket, rank)
+		c.Transports, c.FailureTimeout = transport, failureTimeout
+		m.job[rank], err = core.Init(ctx, c)
+		return err
+	}) {
+		require.NoError(t, err)
+	}
+	require.Equal(t, "<nil>", m.child.answer())
+	return m
+}
+
+func nextEvent(t *testing.T, c *core.Comm, kind core.EventKind) core.Event {
+	t.Helper()
+	for {
+		event, err := c.NextEvent(ctx, 0)
+		require.NoError(t, err)
+		if event.Kind == kind {
+			return event
+		}
+	}
+}

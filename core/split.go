@@ -1,0 +1,52 @@
+package core
+
+import (
+	"cmp"
+	"slices"
+	"unsafe"
+
+	"gocomm/core/internal/engine"
+	"gocomm/internal/wire"
+)
+
+// split gathers every rank's color and key.
+type split struct {
+	comm    *Comm
+	choices []choice
+}
+
+type choice struct{ color, key int64 }
+
+// prepareSplit turns a Split into an allgather of choices, in place.
+func (c *Comm) prepareSplit(call *engine.Call) *split {
+	s := &split{comm: c, choices: make([]choice, c.size)}
+	s.choices[c.rank] = choice{int64(call.Peer), int64(call.Tag)}
+	buffer := unsafe.Slice((*byte)(unsafe.Pointer(&s.choices[0])), c.size*int(unsafe.Sizeof(choice{})))
+	call.Input, call.Output, call.Count, call.Type, call.Peer, call.Tag = buffer, buffer, 2, Int64, 0, 0
+	return s
+}
+
+// part shares its parent's links. Its id follows from the parent's, the number of
+// the split and the color, so its ranks agree on it without another message.
+func (s *split) part(number uint64) *Comm {
+	c, ep := s.comm, s.comm.epoch
+	color := s.choices[c.rank].color
+	if color < 0 {
+		return nil
+	}
+	var ranks []int
+	for rank, choice := range s.choices {
+		if choice.color == color {
+			ranks = append(ranks, rank)
+		}
+	}
+	slices.SortStableFunc(ranks, func(a, b int) int { return cmp.Compare(s.choices[a].key, s.choices[b].key) })
+	members := make([]*wire.Member, len(ranks))
+	for i, rank := range ranks {
+		ranks[i] = c.group.WorldRank(rank)
+		members[i] = ep.view.GetMembers()[ranks[i]]
+	}
+	id := max(wire.Mix(wire.Mix(c.group.ID(), number), uint64(color)), 1)
+	group := ep.engine.Part(id, ranks, ep.layout(members))
+	return &Comm{node: c.node, epoch: ep, group: group, rank: group.RankOf(ep.rank), size: len(ranks)}
+}

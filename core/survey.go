@@ -1,0 +1,126 @@
+package core
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"time"
+
+	"gocomm/core/internal/mesh"
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+const (
+	// surveyFor is how long a rank has to say what it is doing, after a call has timed out.
+	surveyFor = 300 * time.Millisecond
+	// fanOut is how many ranks are asked at once.
+	fanOut = 64
+)
+
+// forEach runs f for each of count items, several at a time.
+func forEach(group *tasks.Group, count int, f func(i int)) {
+	var running sync.WaitGroup
+	turns := make(chan struct{}, fanOut)
+	for i := range count {
+		turns <- struct{}{}
+		running.Add(1)
+		group.Go(func() {
+			defer running.Done()
+			defer func() { <-turns }()
+			f(i)
+		})
+	}
+	running.Wait()
+}
+
+// ask returns a member's report, or nil if it gave none in time.
+func ask(ctx context.Context, m *mesh.Mesh, member *wire.Member, survey *wire.Survey, patience time.Duration) *wire.Report {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	answer, _ := m.Call(ctx, member, &wire.Envelope{Body: &wire.Envelope_Survey{Survey: survey}})
+	return answer.GetReport()
+}
+
+// report says what this rank is doing. It is answered while the application computes.
+func (n *node) report(survey *wire.Survey) *wire.Report {
+	ep := n.current.Load()
+	if ep == nil {
+		return &wire.Report{Epoch: -1}
+	}
+	activity := ep.engine.Activity(survey.GetPart())
+	report := &wire.Report{Epoch: ep.view.GetEpoch(), Collectives: activity.Entered, Leaving: n.roster.Leaving()}
+	report.Fences, _ = ep.keys.Fences(survey.GetFenceSet())
+	if survey.GetFull() {
+		report.View, report.Joiners, report.Gone = ep.view, n.roster.Joiners(), map[uint32]*wire.Failure{}
+	}
+	var oldest *wait
+	ep.mu.Lock()
+	report.Broken = ep.cause.GetText()
+	for w := range ep.waits {
+		if w.comm != nil && (oldest == nil || w.since.Before(oldest.since)) {
+			oldest = w
+		}
+	}
+	for rank, verdict := range ep.gone {
+		if survey.GetFull() {
+			report.Gone[uint32(rank)] = wire.NewFailure(verdict)
+		}
+	}
+	ep.mu.Unlock()
+	if oldest != nil && (activity.Call == "" || time.Since(oldest.since) > activity.Waited) {
+		activity.Call, activity.Waited, activity.WaitsFor = oldest.name, time.Since(oldest.since), oldest.awaited()
+	}
+	report.Call, report.CallMs = activity.Call, activity.Waited.Milliseconds()
+	for _, rank := range activity.WaitsFor {
+		report.WaitsFor = append(report.WaitsFor, uint32(rank))
+	}
+	return report
+}
+
+// findMissing asks ranks (nil: all) which of them have not entered a call that
+// timed out. It returns nil if all had.
+func (ep *epoch) findMissing(ranks []int, survey *wire.Survey, behind func(*wire.Report) bool) *status.Error {
+	members := ep.view.GetMembers()
+	asked := make([]bool, len(members))
+	for _, rank := range ranks {
+		asked[rank] = true
+	}
+	reports := make([]*wire.Report, len(members))
+	forEach(ep.node.tasks, len(members), func(rank int) {
+		if asked[rank] = (asked[rank] || ranks == nil) && rank != ep.rank; asked[rank] && ep.verdict(rank) == nil {
+			reports[rank] = ask(ep.ctx, ep.node.mesh, members[rank], survey, surveyFor)
+		}
+	})
+	var late, silent []int
+	for rank, report := range reports {
+		switch {
+		case !asked[rank] || ep.verdict(rank) != nil:
+		case report == nil:
+			silent = append(silent, rank)
+		case report.GetEpoch() < ep.view.GetEpoch() || report.GetEpoch() == ep.view.GetEpoch() && behind(report):
+			late = append(late, rank)
+		}
+	}
+	var findings []string
+	culprit := status.NoRank
+	if len(silent) > 0 {
+		findings, culprit = append(findings, ep.name(silent)+" did not answer"), silent[0]
+	}
+	if len(late) > 0 {
+		findings, culprit = append(findings, ep.name(late)+" had not entered it"), late[0]
+	}
+	if len(findings) == 0 {
+		return nil
+	}
+	return status.Blame(status.Timeout, culprit, "%s", strings.Join(findings, ", and "))
+}
+
+// name words ranks, with the host and pid if there is only one.
+func (ep *epoch) name(ranks []int) string {
+	if len(ranks) == 1 {
+		return ep.view.Describe(ranks[0])
+	}
+	return status.Ranks(ranks)
+}

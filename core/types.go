@@ -1,0 +1,94 @@
+package core
+
+import (
+	"gocomm/core/internal/engine"
+	"gocomm/internal/data"
+	"gocomm/internal/status"
+)
+
+// Error is a failure: its Code, the Rank at fault or -1, and a Message that names the cause.
+type Error = status.Error
+
+// Status is a kind of failure.
+type Status = status.Code
+
+// The kinds of failure, as in gocomm_status_t.
+const (
+	ErrInvalidArgument = status.InvalidArgument
+	ErrNotFound        = status.NotFound
+	ErrTimeout         = status.Timeout
+	ErrCancelled       = status.Cancelled
+	ErrTruncated       = status.Truncated
+	ErrPeerUnavailable = status.PeerUnavailable
+	ErrPeerRestarted   = status.PeerRestarted
+	ErrPeerLeft        = status.PeerLeft
+	ErrAborted         = status.Aborted
+	ErrMismatch        = status.Mismatch
+	ErrExcluded        = status.Excluded
+	ErrNoQuorum        = status.NoQuorum
+	ErrDenied          = status.Denied
+	ErrLimit           = status.Limit
+	ErrUnsupported     = status.Unsupported
+	ErrSystem          = status.System
+	ErrInternal        = status.Internal
+)
+
+// DType is the type of a collective's elements.
+type DType = data.Type
+
+// The element types.
+const (
+	Int8     = data.Int8
+	Uint8    = data.Uint8
+	Int16    = data.Int16
+	Uint16   = data.Uint16
+	Int32    = data.Int32
+	Uint32   = data.Uint32
+	Int64    = data.Int64
+	Uint64   = data.Uint64
+	Float16  = data.Float16
+	BFloat16 = data.BFloat16
+	Float32  = data.Float32
+	Float64  = data.Float64
+)
+
+// Op is a reduction.
+type Op = data.Op
+
+// The reductions.
+const (
+	Sum  = data.Sum
+	Prod = data.Prod
+	Min  = data.Min
+	Max  = data.Max
+	Avg  = data.Avg
+	BAnd = data.BAnd
+	BOr  = data.BOr
+	BXor = data.BXor
+)
+
+// What a receive or probe may give to match every source or tag.
+const (
+	AnySource = engine.Any
+	AnyTag    = engine.Any
+)
+
+// Flags change what a call does. A call refuses those that it does not take.
+type Flags uint32
+
+// The flags, with the header's values.
+const (
+	Collect  Flags = 1 << iota // a fence also fills every cache
+	Cached                     // no network
+	NoWait                     // ErrNotFound instead of waiting
+	Refresh                    // skip the cache
+	OnDemand                   // keep a key out of collecting fences
+	Force                      // go ahead without a quorum
+)
+
+func (f Flags) check(allowed Flags) error {
+	if f&^allowed != 0 {
+		return status.Errorf(status.InvalidArgument, "it does not take the flags %#x", uint32(f&^allowed))
+	}
+	return nil
+}

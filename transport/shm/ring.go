@@ -1,0 +1,238 @@
+// Package shm moves frames between two processes of one host, through a pair of
+// rings in a sealed memfd. It knows nothing of keys or epochs. It is exported
+// only for package core.
+//
+// Each direction has a ring of slots, one cache line a frame, and a ring of
+// payload bytes. A slot holds its own ready mark, the header and a tiny payload,
+// so a small message costs the receiver one cache miss. The Unix socket that
+// carried the memfd stays open: a byte on it wakes a sleeping peer, and its end
+// shows that the peer has gone.
+package shm
+
+import (
+	"errors"
+	"io"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/internal/fds"
+	"gocomm/internal/link"
+)
+
+const (
+	cacheLine  = 64
+	slotCount  = 256
+	ringBytes  = 256 << 10
+	maxFrame   = 32 << 10
+	minFrame   = 4 << 10
+	inlineSize = cacheLine - 8 - link.HeaderSize
+
+	// The receiver reports its progress in batches, which keeps that cache line
+	// off the path of a small message. A full ring always holds a whole batch.
+	slotBatch = slotCount / 8
+	byteBatch = maxFrame
+)
+
+// What a sleeping side waits for.
+const (
+	awaitsFrame = 1 << iota
+	awaitsRoom
+)
+
+type slot struct {
+	ready  atomic.Uint32 // the frame's number, counted from 1, stored last
+	size   uint32
+	header link.Header
+	inline [inlineSize]byte
+}
+
+// ring is one direction, as it lies in the segment. The padding keeps the words
+// off each other's pair of cache lines, which processors fetch together.
+type ring struct {
+	taken  atomic.Uint64 // the receiver's position
+	_      [2*cacheLine - 8]byte
+	asleep atomic.Uint32 // what the receiver's process waits for
+	_      [4096 - 2*cacheLine - 4]byte
+	slots  [slotCount]slot
+	bytes  [ringBytes]byte
+}
+
+// position counts the frames and the payload bytes that have passed. Both wrap.
+type position struct{ frames, bytes uint32 }
+
+// place returns where the next payload starts, and the position after it. A
+// payload is never split: one that would pass the ring's end starts at its beginning.
+func (p position) place(size int) (offset int, after position) {
+	after = position{p.frames + 1, p.bytes}
+	if size <= inlineSize {
+		return 0, after
+	}
+	if offset = int(p.bytes % ringBytes); offset+size > ringBytes {
+		after.bytes += uint32(ringBytes - offset)
+		offset = 0
+	}
+	after.bytes += uint32(size+cacheLine-1) &^ (cacheLine - 1)
+	return offset, after
+}
+
+type conn struct {
+	memory  []byte
+	in, out *ring
+	socket  int
+	closed  bool // the peer's end of the socket is
+	err     error
+
+	sent    position
+	cleared position // the peer's position, when last looked at
+	refused int      // the size of the payload that last found no room
+
+	received position // includes the current frame
+	reported position
+	payload  []byte // what is left of the current frame
+}
+
+func (c *conn) Kind() link.Kinds { return link.SHM }
+
+// FrameSize cuts even a middling message in pieces, so that the receiver copies
+// one out while the sender copies the next in.
+func (c *conn) FrameSize(length int) int {
+	return min(max(length/8&^(minFrame-1), minFrame), maxFrame)
+}
+
+func (c *conn) hasRoom(after position) bool {
+	if after.frames-c.cleared.frames <= slotCount && after.bytes-c.cleared.bytes <= ringBytes {
+		return true
+	}
+	taken := c.out.taken.Load()
+	c.cleared = position{uint32(taken), uint32(taken >> 32)}
+	return after.frames-c.cleared.frames <= slotCount && after.bytes-c.cleared.bytes <= ringBytes
+}
+
+func (c *conn) Send(h *link.Header, payload []byte) bool {
+	offset, after := c.sent.place(len(payload))
+	if !c.hasRoom(after) {
+		c.refused = len(payload)
+		return false
+	}
+	s := &c.out.slots[c.sent.frames%slotCount]
+	if len(payload) <= inlineSize {
+		copy(s.inline[:], payload)
+	} else {
+		copy(c.out.bytes[offset:], payload)
+	}
+	s.size, s.header = uint32(len(payload)), *h
+	s.ready.Store(after.frames)
+	c.sent = after
+	c.rouse(awaitsFrame)
+	return true
+}
+
+func (c *conn) Flush() bool { return true }
+func (c *conn) Release()    {}
+
+func (c *conn) arrived() *slot {
+	if s := &c.in.slots[c.received.frames%slotCount]; s.ready.Load() == c.received.frames+1 {
+		return s
+	}
+	return nil
+}
+
+func (c *conn) Next(h *link.Header) (int, bool) {
+	s := c.arrived()
+	if s == nil {
+		return 0, false
+	}
+	size := int(s.size)
+	if size > maxFrame {
+		c.err = errors.New("malformed frame in shared memory")
+		return 0, false
+	}
+	*h = s.header
+	var offset int
+	if offset, c.received = c.received.place(size); size <= inlineSize {
+		c.payload = s.inline[:size]
+	} else {
+		c.payload = c.in.bytes[offset : offset+size]
+	}
+	c.Skip(0)
+	return size, true
+}
+
+func (c *conn) Read(dst []byte) int {
+	n := copy(dst, c.payload)
+	c.Skip(n)
+	return n
+}
+
+func (c *conn) Peek() []byte { return c.payload }
+
+func (c *conn) Skip(n int) {
+	if c.payload = c.payload[n:]; len(c.payload) > 0 {
+		return
+	}
+	if c.received.frames-c.reported.frames >= slotBatch || c.received.bytes-c.reported.bytes >= byteBatch {
+		c.reported = c.received
+		c.in.taken.Store(uint64(c.received.frames) | uint64(c.received.bytes)<<32)
+		c.rouse(awaitsRoom)
+	}
+}
+
+func (c *conn) Err() error {
+	if c.err == nil && c.closed && len(c.payload) == 0 && c.arrived() == nil {
+		return io.EOF
+	}
+	return c.err
+}
+
+func (c *conn) Fd() int { return c.socket }
+
+// Arm stores its wish and then looks at the rings, while the peer stores to the
+// rings and then looks at the wish. So one of the two always sees the other.
+func (c *conn) Arm(read, write bool) (events uint32, ready bool) {
+	var wish uint32
+	if read {
+		wish |= awaitsFrame
+	}
+	if write {
+		wish |= awaitsRoom
+	}
+	if c.in.asleep.Load() != wish {
+		c.in.asleep.Store(wish)
+	}
+	if write {
+		_, after := c.sent.place(c.refused)
+		ready = c.hasRoom(after)
+	}
+	if !c.closed {
+		events = unix.EPOLLIN
+	}
+	return events, ready || read && (c.closed || c.arrived() != nil)
+}
+
+func (c *conn) rouse(reason uint32) {
+	if c.out.asleep.Load()&reason != 0 && c.out.asleep.Swap(0) != 0 {
+		// A full socket wakes the peer as well, and a closed one shows in Wake.
+		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(c.socket), uintptr(unsafe.Pointer(&c.closed)), 1,
+			unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, 0, 0)
+	}
+}
+
+func (c *conn) Wake() {
+	var bells [64]byte
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(c.socket), uintptr(unsafe.Pointer(&bells)), uintptr(len(bells)),
+		unix.MSG_DONTWAIT, 0, 0)
+	if errno == 0 && n == 0 || errno != 0 && errno != unix.EAGAIN && errno != unix.EINTR {
+		c.closed = true
+	}
+}
+
+// Unsent is never true: the peer's own mapping keeps the segment alive.
+func (c *conn) Unsent() bool { return false }
+
+func (c *conn) Close() {
+	_ = unix.Munmap(c.memory)
+	fds.Close(c.socket)
+	*c = conn{socket: -1}
+}

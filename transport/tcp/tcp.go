@@ -1,0 +1,219 @@
+// Package tcp moves frames over a non-blocking socket, straight from and into the
+// caller's memory. It knows nothing of keys or epochs. It is exported only for
+// package core.
+//
+// A frame is a 64-bit payload size, the header and the payload. The socket stays
+// out of Go's poller: handing each message over from another thread would cost
+// ten times as much as the transfer.
+package tcp
+
+import (
+	"errors"
+	"io"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/internal/fds"
+	"gocomm/internal/link"
+)
+
+const (
+	maxFrame = 1 << 20
+	// A payload up to joinSize is copied behind its header, which is cheaper than
+	// a vectored write.
+	joinSize = 2 << 10
+	// readAhead is how much is read while looking for a header. That much of a
+	// large payload is copied twice, and a smaller one needs only one read.
+	readAhead = 16 << 10
+	stageSize = 256 << 10
+)
+
+type prefix struct {
+	size   uint64
+	header link.Header
+}
+
+const prefixSize = int(unsafe.Sizeof(prefix{}))
+
+type conn struct {
+	fd  int
+	err error
+
+	out struct {
+		prefix
+		joined [joinSize]byte
+	}
+	head, tail []byte // what is still to be written: of out, then of the payload
+
+	stage      []byte
+	start, end int // the bytes of stage that have not been taken
+	left       int // of the current frame's payload
+
+	vectors [2]unix.Iovec
+	message unix.Msghdr
+}
+
+// New makes a link of a connected, non-blocking socket, and owns it from then on.
+func New(fd int) link.Link {
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	c := &conn{fd: fd, stage: make([]byte, readAhead)}
+	c.message.Iov = &c.vectors[0]
+	c.message.SetIovlen(len(c.vectors))
+	return c
+}
+
+func (c *conn) Kind() link.Kinds  { return link.TCP }
+func (c *conn) FrameSize(int) int { return maxFrame }
+
+func (c *conn) Send(h *link.Header, payload []byte) bool {
+	if !c.Flush() {
+		return false
+	}
+	c.out.size, c.out.header = uint64(len(payload)), *h
+	size := prefixSize
+	if len(payload) <= joinSize {
+		size += copy(c.out.joined[:], payload)
+	} else {
+		c.tail = payload
+	}
+	c.head = unsafe.Slice((*byte)(unsafe.Pointer(&c.out)), size)
+	return true
+}
+
+func (c *conn) Flush() bool {
+	if len(c.head)+len(c.tail) == 0 {
+		return true
+	}
+	n, errno := c.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, c.head, c.tail)
+	if errno == unix.EFAULT {
+		c.err = errors.New("a send buffer is not readable memory")
+	}
+	fromHead := min(n, len(c.head))
+	c.head, c.tail = c.head[fromHead:], c.tail[n-fromHead:]
+	if len(c.tail) == 0 {
+		c.tail = nil
+	}
+	return len(c.head)+len(c.tail) == 0
+}
+
+func (c *conn) Release() { c.tail = append([]byte(nil), c.tail...) }
+
+// transfer sends or receives one or two buffers in one system call, which never blocks.
+func (c *conn) transfer(single, vectored uintptr, first, second []byte) (int, unix.Errno) {
+	const flags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+	var n uintptr
+	var errno unix.Errno
+	if len(second) == 0 {
+		n, _, errno = unix.RawSyscall6(single, uintptr(c.fd), uintptr(unsafe.Pointer(&first[0])), uintptr(len(first)), flags, 0, 0)
+	} else {
+		c.vectors[0].Base, c.vectors[1].Base = unsafe.SliceData(first), &second[0]
+		c.vectors[0].SetLen(len(first))
+		c.vectors[1].SetLen(len(second))
+		n, _, errno = unix.RawSyscall(vectored, uintptr(c.fd), uintptr(unsafe.Pointer(&c.message)), flags)
+		c.vectors = [2]unix.Iovec{}
+	}
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), 0
+}
+
+func (c *conn) receive(first, second []byte) int {
+	if c.err != nil {
+		return 0
+	}
+	n, errno := c.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, first, second)
+	switch {
+	case errno == 0 && n == 0:
+		c.err = io.EOF
+	case errno != 0 && errno != unix.EAGAIN && errno != unix.EINTR:
+		c.err = errno
+	}
+	return n
+}
+
+// fill reports whether the stage holds need bytes, after reading up to limit if it did not.
+func (c *conn) fill(need, limit int) bool {
+	if c.end-c.start < need {
+		stage := c.stage
+		if limit > len(stage) {
+			stage = make([]byte, stageSize)
+		}
+		c.stage, c.start, c.end = stage, 0, copy(stage, c.stage[c.start:c.end])
+		c.end += c.receive(c.stage[c.end:limit], nil)
+	}
+	return c.end-c.start >= need
+}
+
+func (c *conn) Next(h *link.Header) (int, bool) {
+	if !c.fill(prefixSize, readAhead) {
+		return 0, false
+	}
+	var p prefix
+	c.start += copy(unsafe.Slice((*byte)(unsafe.Pointer(&p)), prefixSize), c.stage[c.start:])
+	if p.size > maxFrame {
+		c.err, c.start = errors.New("malformed frame on a TCP link"), c.end
+		return 0, false
+	}
+	*h, c.left = p.header, int(p.size)
+	return c.left, true
+}
+
+func (c *conn) Read(dst []byte) int {
+	dst = dst[:min(len(dst), c.left)]
+	n := copy(dst, c.stage[c.start:c.end])
+	c.start += n
+	if rest := dst[n:]; len(rest) > 0 {
+		var ahead []byte // the next frame's header, if this one ends in rest
+		if len(dst) == c.left {
+			ahead = c.stage[:prefixSize]
+		}
+		got := c.receive(rest, ahead)
+		n += min(got, len(rest))
+		c.start, c.end = 0, max(0, got-len(rest))
+	}
+	c.left -= n
+	return n
+}
+
+func (c *conn) Peek() []byte {
+	c.fill(min(c.left, link.Grain), min(c.left+prefixSize, stageSize))
+	n := c.end - c.start
+	if n >= c.left {
+		return c.stage[c.start : c.start+c.left]
+	}
+	return c.stage[c.start : c.start+n&^(link.Grain-1)]
+}
+
+func (c *conn) Skip(n int) {
+	c.start += n
+	c.left -= n
+}
+
+func (c *conn) Err() error { return c.err }
+func (c *conn) Fd() int    { return c.fd }
+
+func (c *conn) Arm(read, write bool) (events uint32, ready bool) {
+	if read {
+		events |= unix.EPOLLIN
+	}
+	if write {
+		events |= unix.EPOLLOUT
+	}
+	return events, false
+}
+
+func (c *conn) Wake() {}
+
+// Unsent matters because a frame that reaches a closed socket resets the
+// connection, and the kernel then drops what it has not sent.
+func (c *conn) Unsent() bool {
+	unsent, err := unix.IoctlGetInt(c.fd, unix.SIOCOUTQNSD)
+	return c.err == nil && err == nil && unsent > 0
+}
+
+func (c *conn) Close() {
+	fds.Close(c.fd)
+	*c = conn{fd: -1}
+}
