@@ -1,0 +1,355 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/cmd/gocomm/internal/label"
+	"gocomm/cmd/gocomm/internal/proc"
+	"gocomm/internal/status"
+	"gocomm/internal/tooling"
+)
+
+const (
+	// moment is how long survivors have to print their own errors before SIGTERM.
+	moment = time.Second
+
+	// flushTime is how long a rank's helpers, such as tee, have to pass on its last words.
+	flushTime = 200 * time.Millisecond
+
+	// strayGrace is how long what the ranks left behind has between SIGTERM and SIGKILL.
+	strayGrace = 2 * time.Second
+
+	// killPatience is how long to wait for what SIGKILL does not end: another
+	// user's process, or one that is stuck in a driver.
+	killPatience = 10 * time.Second
+)
+
+// A process is one life of a slot.
+type process struct {
+	slot, restarts int
+	pid            int
+	output         []*label.Stream
+
+	frozen    bool // stopped by a signal; once dismissed, whether it was then
+	dismissed bool // the launcher ended it, so its status says nothing of the job
+	reaped    bool
+	ended     bool // reaped, and nothing in its group is still using its grace period
+	replaced  bool
+	status    int
+	how       string
+}
+
+func (p *process) String() string {
+	if p.pid == 0 {
+		return fmt.Sprintf("rank %d", p.slot)
+	}
+	return fmt.Sprintf("rank %d (pid %d)", p.slot, p.pid)
+}
+
+// fate words an ended process as "rank 2 (pid 4711) was killed by SIGKILL".
+func (p *process) fate() string {
+	if p.how[0] == 'k' {
+		return fmt.Sprintf("%v was %s", p, p.how)
+	}
+	return fmt.Sprintf("%v %s", p, p.how)
+}
+
+// job is the state of all processes. The keeper's thread starts and signals
+// them and the reaper reaps them, each under mu. Nothing under mu waits for output.
+type job struct {
+	Options
+	supervisor     tooling.Supervisor
+	program        string
+	env            []string
+	stdout, stderr *label.Sink
+	changed        chan struct{} // wakes the keeper
+	spawned        chan struct{} // wakes a reaper that had no children
+
+	mu           sync.Mutex
+	slots        []*process // the latest of each
+	waiting      []*process // yet to be started
+	running      map[int]*process
+	failures     []*process // in the order of their ends
+	fatal        *process   // the failure that stopped the job
+	restartsLeft int
+	lastNote     chan struct{} // closed once every note so far is written
+
+	stopping   bool
+	signalled  unix.Signal // the first ending signal that the launcher got
+	interrupts int
+	suspended  bool // by Ctrl-Z
+	termed     bool // the ranks have had SIGTERM
+	termAt     time.Time
+	killAt     time.Time
+	killing    bool
+	straysAt   time.Time
+	strays     map[int]bool // the groups of strays that have had SIGTERM
+	writeError error
+}
+
+func newJob(options Options, supervisor tooling.Supervisor) *job {
+	j := &job{
+		Options: options, supervisor: supervisor, restartsLeft: options.MaxRestarts,
+		changed: make(chan struct{}, 1), spawned: make(chan struct{}, 1), lastNote: make(chan struct{}),
+		running: map[int]*process{}, strays: map[int]bool{},
+	}
+	close(j.lastNote)
+	for slot := range options.Size {
+		j.slots = append(j.slots, &process{slot: slot})
+	}
+	j.waiting = slices.Clone(j.slots)
+	poke(j.changed)
+	return j
+}
+
+func poke(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// step does whatever is due, and reports whether the job is over.
+func (j *job) step() bool {
+	leftovers := j.onlyLeftovers()
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if len(j.waiting) > 0 && !j.stopping {
+		j.startNext() // One at a time, so that signals and exits are heard in between.
+		poke(j.changed)
+		return false
+	}
+	j.endLingering()
+	now := time.Now()
+	if leftovers && !j.stopping && len(j.running) > 0 {
+		j.note(nil, "the job has ended; stopping what is left of it: %s", j.runningRanks())
+		j.stop(now)
+	}
+	if len(j.running) == 0 {
+		if !hasChildren() {
+			return true
+		}
+		if j.straysAt.IsZero() {
+			j.stopping, j.straysAt = true, now.Add(flushTime)
+			j.killBy(j.straysAt.Add(min(j.Grace, strayGrace)))
+		}
+		if !now.Before(j.straysAt) {
+			j.termStrays()
+		}
+	}
+	if !j.termAt.IsZero() && !now.Before(j.termAt) {
+		j.termAt = time.Time{}
+		j.dismiss()
+	}
+	if j.killAt.IsZero() || now.Before(j.killAt) {
+		return false
+	}
+	j.killAll()
+	if now.Sub(j.killAt) < killPatience {
+		return false
+	}
+	for _, child := range proc.Children(proc.All(), os.Getpid()) {
+		j.note(nil, "could not end pid %d (%s)", child.PID, status.Printable(child.Name))
+	}
+	return true
+}
+
+func (j *job) startNext() {
+	p := j.waiting[0]
+	j.waiting = j.waiting[1:]
+	err := j.spawn(p)
+	if err == nil {
+		j.running[p.pid] = p
+		poke(j.spawned)
+		return
+	}
+	p.reaped, p.status, p.how = true, startStatus(err), j.whyNotStarted(err)
+	j.restartsLeft = 0
+	j.end(p)
+}
+
+// end tells the job that p has gone, and decides what follows from that.
+func (j *job) end(p *process) {
+	failed := p.status != 0 && !p.dismissed
+	p.ended, p.replaced = true, failed && !j.stopping && j.restartsLeft > 0
+	j.supervisor.Exited(p.slot, p.pid, p.how, p.replaced)
+	delete(j.running, p.pid)
+	if !failed {
+		return
+	}
+	j.failures = append(j.failures, p)
+	switch {
+	case j.stopping:
+	case p.replaced:
+		j.restartsLeft--
+		next := &process{slot: p.slot, restarts: p.restarts + 1}
+		j.slots[p.slot], j.waiting = next, append(j.waiting, next)
+		j.note(p, "%s; restarting it (restart %d of %d)", p.fate(), j.MaxRestarts-j.restartsLeft, j.MaxRestarts)
+	case j.KeepGoing && (p.pid != 0 || p.restarts > 0): // It needs a job to have begun.
+		j.note(p, "%s; the others go on", p.fate())
+	default:
+		j.fatal = p
+		j.stop(time.Now().Add(min(moment, j.Grace)))
+	}
+}
+
+// stop schedules SIGTERM for the ranks, and SIGKILL a grace period after it.
+func (j *job) stop(at time.Time) {
+	j.stopping, j.termAt = true, at
+	j.killBy(at.Add(j.Grace))
+}
+
+func (j *job) killBy(deadline time.Time) {
+	if j.killAt.IsZero() || deadline.Before(j.killAt) {
+		j.killAt = deadline
+	}
+}
+
+func (j *job) dismiss() {
+	if j.fatal != nil && len(j.running) > 0 {
+		j.note(nil, "%v failed; stopping %s", j.fatal, j.runningRanks())
+	}
+	for _, p := range j.running {
+		p.dismissed = true
+	}
+	if !j.termed {
+		j.pass(unix.SIGTERM)
+	}
+}
+
+// pass signals the process group of each rank.
+func (j *job) pass(s unix.Signal) {
+	j.termed = j.termed || s == unix.SIGTERM
+	for _, p := range j.running {
+		if p.reaped && !groupRemains(p.pid) {
+			continue
+		}
+		_ = unix.Kill(-p.pid, s)
+		if group, err := unix.Getpgid(p.pid); !p.reaped && err == nil && group != p.pid {
+			_ = unix.Kill(p.pid, s) // It has left the group that it led.
+		}
+	}
+	if ends(s) {
+		j.pass(unix.SIGCONT) // A stopped process would not act on it.
+	}
+}
+
+// termStrays asks what the ranks left behind to end.
+func (j *job) termStrays() {
+	for _, child := range proc.Children(proc.All(), os.Getpid()) {
+		if !j.strays[child.Group] && child.Group != unix.Getpgrp() {
+			j.strays[child.Group] = true
+			_ = unix.Kill(-child.Group, unix.SIGTERM)
+			_ = unix.Kill(-child.Group, unix.SIGCONT)
+		}
+	}
+}
+
+// killAll kills the keeper's children. Theirs become its own, for the next step.
+func (j *job) killAll() {
+	if !j.killing && len(j.running) > 0 && j.signalled != launcherGone {
+		j.note(nil, "killing %s", j.runningRanks())
+	}
+	j.killing = true
+	j.pass(unix.SIGKILL)
+	if len(j.running) == 0 || time.Since(j.killAt) > tick {
+		for _, child := range proc.Children(proc.All(), os.Getpid()) {
+			_ = killFamily(child)
+		}
+	}
+}
+
+func ends(s unix.Signal) bool {
+	return s == unix.SIGINT || s == unix.SIGTERM || s == unix.SIGHUP || s == unix.SIGQUIT || s == launcherGone
+}
+
+// onSignal acts on a signal to the launcher, or, if not relayed, to the keeper.
+func (j *job) onSignal(s unix.Signal, relayed bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !ends(s) {
+		j.suspended = s == unix.SIGTSTP || j.suspended && s != unix.SIGCONT
+		j.pass(s)
+		return
+	}
+	if s == unix.SIGINT && relayed {
+		j.interrupts++
+	}
+	now := time.Now()
+	switch {
+	case s == launcherGone:
+		j.signalled = s
+		j.killBy(now)
+	case j.interrupts > 1:
+		j.killBy(now)
+	case j.signalled == 0:
+		j.signalled = s
+		j.pass(s)
+		j.killBy(now.Add(j.Grace))
+		if s == unix.SIGINT && len(j.running) > 0 {
+			j.note(nil, "interrupted; the ranks have %v to end, or press Ctrl-C again to kill them", j.Grace)
+		}
+	case relayed && s != j.signalled: // One signal often arrives twice: by pid and by group.
+		j.pass(s)
+	}
+	j.stopping = true
+}
+
+// onWriteError stops a job whose reader has gone, as SIGPIPE would stop a
+// single program. After other errors the job is worth more than its output.
+func (j *job) onWriteError(err error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.writeError == nil {
+		j.writeError = err
+	}
+	if errors.Is(err, unix.EPIPE) && !j.stopping {
+		j.writeError = err
+		j.stop(time.Now())
+	}
+}
+
+func (j *job) runningRanks() string {
+	var slots []int
+	for _, p := range j.running {
+		slots = append(slots, p.slot)
+	}
+	slices.Sort(slots)
+	return status.Ranks(slots)
+}
+
+// note queues a line for standard error, after the last words of about, if any.
+func (j *job) note(about *process, format string, args ...any) {
+	line := "gocomm: " + fmt.Sprintf(format, args...)
+	previous, written := j.lastNote, make(chan struct{})
+	j.lastNote = written
+	go func() {
+		defer close(written)
+		if about != nil && len(about.output) > 0 {
+			select {
+			case <-about.output[len(about.output)-1].Done():
+			case <-time.After(flushTime): // A child of the rank holds the pipe.
+			}
+		}
+		<-previous
+		j.stderr.Println(line)
+	}()
+}
+
+// streams lists the output of every process that was ever started.
+func (j *job) streams() []*label.Stream {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	var all []*label.Stream
+	for _, p := range slices.Concat(j.slots, j.failures) {
+		all = append(all, p.output...)
+	}
+	return all
+}

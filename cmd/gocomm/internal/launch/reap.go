@@ -1,0 +1,115 @@
+package launch
+
+import (
+	"errors"
+	"runtime"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// childInfo is Linux's siginfo_t as waitid fills it in.
+type childInfo struct {
+	signal, errno, code int32
+	_                   [0]uintptr // The fields below begin at a pointer's alignment.
+	pid                 int32
+	uid                 uint32
+	status              int32
+	_                   [unsafe.Sizeof(unix.Siginfo{})]byte
+}
+
+// Values of childInfo.code.
+const (
+	childExited = iota + 1
+	childKilled
+	childDumped
+)
+
+// peek finds a child with news, and leaves it unreaped: its pid stays its own.
+func peek(options int) (childInfo, error) {
+	var info childInfo
+	err := unix.Waitid(unix.P_ALL, 0, (*unix.Siginfo)(unsafe.Pointer(&info)), options|unix.WNOWAIT|unix.WALL, nil)
+	return info, err
+}
+
+func hasChildren() bool {
+	_, err := peek(unix.WEXITED | unix.WNOHANG)
+	return !errors.Is(err, unix.ECHILD)
+}
+
+// reap reports each end from the very thread that the kernel wakes for it,
+// because the survivors of a loss wait for that word.
+func (j *job) reap() {
+	for {
+		info, err := peek(unix.WEXITED | unix.WSTOPPED | unix.WCONTINUED)
+		switch {
+		case err == nil:
+			j.collect(info)
+			runtime.Gosched() // The rendezvous's writers need not wait for another thread.
+			poke(j.changed)
+		case errors.Is(err, unix.ECHILD):
+			<-j.spawned
+		}
+	}
+}
+
+func (j *job) collect(info childInfo) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	pid := int(info.pid)
+	p := j.running[pid]
+	if p != nil && p.reaped {
+		p = nil // A stray has been given the pid of a rank.
+	}
+	options := unix.WNOHANG | unix.WALL
+	if info.code > childDumped {
+		// Take the news alone, in case it has ended since.
+		var news unix.Siginfo
+		_ = unix.Waitid(unix.P_PID, pid, &news, options|unix.WSTOPPED|unix.WCONTINUED, nil)
+		if p != nil && !p.dismissed {
+			p.frozen = unix.Signal(info.status) != unix.SIGCONT
+		}
+		return
+	}
+	// A failed rank's group goes with it. If the rank is a shell that was killed,
+	// that must come first, to make the word of its end true of the program under it.
+	switch {
+	case p == nil || info.status == 0 || j.stopping:
+	case info.code == childExited:
+		time.AfterFunc(flushTime, func() {
+			if groupRemains(pid) {
+				_ = unix.Kill(-pid, unix.SIGKILL)
+			}
+		})
+	default:
+		_ = unix.Kill(-pid, unix.SIGKILL)
+	}
+	var how unix.WaitStatus
+	if got, _ := unix.Wait4(pid, &how, options, nil); got != pid || p == nil {
+		return
+	}
+	p.reaped, p.status, p.how = true, exitStatus(how), describe(how)
+	// If it is a shell that our SIGTERM ended, the program under it has the rest of the grace period.
+	if lingers := j.termed && p.status == signalStatus(unix.SIGTERM) && groupRemains(pid); !lingers {
+		j.end(p)
+	}
+}
+
+// endLingering ends the reaped ranks whose groups have emptied.
+func (j *job) endLingering() {
+	if !j.termed {
+		return
+	}
+	for _, p := range j.running {
+		if p.reaped && !groupRemains(p.pid) {
+			j.end(p)
+		}
+	}
+}
+
+// groupRemains reports whether the group of a reaped leader has members. While
+// it has, no process can be given the leader's pid.
+func groupRemains(leader int) bool {
+	return unix.Kill(-leader, 0) == nil && errors.Is(unix.Kill(leader, 0), unix.ESRCH)
+}
