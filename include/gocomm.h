@@ -55,7 +55,7 @@ typedef enum {
 } gocomm_status_t;
 
 /* The calling thread's last failure. rank is the peer at fault, or -1. It is
- * never NULL, and lives until that thread's next call that returns a status. */
+ * never NULL, and lives until that thread's next call that fails. */
 typedef struct { gocomm_status_t status; int rank; const char *message; } gocomm_error_t;
 const gocomm_error_t *gocomm_last_error(void);
 
@@ -93,10 +93,13 @@ enum { GOCOMM_COLLECT = 1, GOCOMM_CACHED = 2, GOCOMM_NO_WAIT = 4, GOCOMM_REFRESH
  * A request makes progress whether or not the caller is inside the library.
  * Its buffers and out-pointers must live until a wait or test reports its end;
  * options, keys, counts and rank lists are copied. The timeout given at its
- * start is the deadline of the call itself. Finalize cancels what is pending. */
+ * start is the deadline of the call itself. Finalize cancels what is pending.
+ * A bad argument fails the start, and makes no request. A process may hold
+ * 262,144 requests; past that, a start gives GOCOMM_ERR_LIMIT. */
 
 /* Returns the call's result, sets the last error and frees the request. A wait
- * that times out first leaves the request pending, and breaks nothing. */
+ * that times out first leaves the request pending, and breaks nothing. It
+ * ignores opts->request. */
 gocomm_status_t gocomm_wait(gocomm_request_t request, const gocomm_opts_t *opts);
 
 /* Never waits. Sets *done to 0 and returns GOCOMM_OK, or sets it to 1 and acts as a wait. */
@@ -137,10 +140,10 @@ gocomm_status_t gocomm_rendezvous_stop(gocomm_rendezvous_t rendezvous);
  * inits into a running job waits until the members reform. */
 gocomm_status_t gocomm_init(const gocomm_config_t *config, gocomm_t *comm, const gocomm_opts_t *opts);
 
-/* Frees the handle, whatever it returns. It answers gets and health checks
- * until every peer has finalized or gone. On a broken communicator it returns
- * at once; on a replaced one or a split part it frees only that handle. An
- * exit without finalize or leave counts as a loss. */
+/* Frees the handle, whatever it returns, unless it refuses opts. It answers
+ * gets and health checks until every peer has finalized or gone. On a broken
+ * communicator it returns at once; on a replaced one or a split part it frees
+ * only that handle. An exit without finalize or leave counts as a loss. */
 gocomm_status_t gocomm_finalize(gocomm_t comm, const gocomm_opts_t *opts);
 
 int gocomm_rank(gocomm_t comm); /* these three: -1 for a bad handle */

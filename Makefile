@@ -1,0 +1,163 @@
+# make            the libraries and the command, in build/lib and build/bin
+# make demo       run the examples
+# make test       the tests; or one of test-go, test-c, test-asan and test-python
+# make test-pip   install the package into new venvs, and try it there
+# make lint       the linters
+# make generate   rewrite the generated code
+# make install    under PREFIX
+# make clean
+#
+# It needs Go, a C compiler and Python. Other tools go into build/ when a target needs them.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+GO ?= go
+PYTHON ?= python3
+CFLAGS ?= -O2 -g
+
+include cmake/flags.mk
+
+.PHONY: all demo test test-go test-c test-asan test-python test-pip lint generate install clean FORCE
+MAKEFLAGS += --no-print-directory
+.DELETE_ON_ERROR:
+# Targets share one venv, and tests should not compete for the cores.
+.NOTPARALLEL:
+
+OUT := $(abspath $(BUILD))
+SONAME := libgocomm.so.$(SOVERSION)
+
+# ---- The product ----
+
+all: $(BUILD)/lib/libgocomm.so $(BUILD)/lib/libgocomm_core.so $(BUILD)/bin/gocomm
+
+$(BUILD)/lib/$(SONAME): $(FRONT_SOURCES) $(FRONT_EXPORTS) capi/front/front.h capi/call.h include/gocomm.h cmake/flags.mk
+	@mkdir -p $(@D)
+	$(CC) $(FRONT_CFLAGS) $(WARNINGS) $(CFLAGS) -shared -o $@ $(FRONT_SOURCES) \
+	  -Wl,-soname,$(SONAME) -Wl,--version-script=$(FRONT_EXPORTS) $(FRONT_LDFLAGS) $(LDFLAGS) $(FRONT_LIBS)
+
+$(BUILD)/lib/libgocomm.so: $(BUILD)/lib/$(SONAME)
+	ln -sf $(SONAME) $@
+
+# Go knows best what is out of date, so these two always ask it.
+$(BUILD)/lib/libgocomm_core.so: FORCE
+	CGO_ENABLED=1 $(GO) build $(GO_FLAGS) $(CORE_FLAGS) \
+	  -ldflags "-extldflags \"'-Wl,--version-script=$(CURDIR)/$(CORE_EXPORTS)'\"" -o $@ ./capi
+	@rm -f $(@:.so=.h)
+
+$(BUILD)/bin/gocomm: FORCE
+	CGO_ENABLED=0 $(GO) build $(GO_FLAGS) -o $@ ./cmd/gocomm
+
+clean:
+	rm -rf $(BUILD)
+
+# ---- Tools ----
+
+VENV := $(BUILD)/venv
+PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+PYTHON_TOOLS := $(VENV)/has/python-tools
+CMAKE := $(VENV)/bin/cmake
+GOLANGCI_VERSION := 2.15.0
+
+$(VENV)/has/pip:
+	$(PYTHON) -m venv $(VENV)
+	@mkdir -p $(@D) && touch $@
+
+$(PYTHON_TOOLS): bindings/python/requirements-dev.txt $(VENV)/has/pip
+	$(PIP_INSTALL) -r $<
+	@touch $@
+
+$(VENV)/has/cmake $(VENV)/has/grpcio-tools: .ci/tools.txt $(VENV)/has/pip
+	$(PIP_INSTALL) -c $< $(@F)
+	@touch $@
+
+GOLANGCI := $(BUILD)/tools/$(GOLANGCI_VERSION)/golangci-lint
+$(GOLANGCI):
+	@mkdir -p $(@D)
+	if [ "$$(golangci-lint version --short 2>/dev/null)" = $(GOLANGCI_VERSION) ]; then \
+	  ln -sf "$$(command -v golangci-lint)" $@; \
+	else \
+	  GOBIN="$(abspath $(@D))" $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_VERSION); \
+	fi
+
+# Runs a program against this checkout's build, on loopback.
+IN_TREE := env PATH="$(OUT)/bin:$$PATH" PYTHONPATH="$(CURDIR)/bindings/python" \
+  GOCOMM_LIBRARY="$(OUT)/lib/libgocomm.so" GOCOMM_INTERFACE=lo
+
+# ---- Installing. CMakeLists.txt has the one list of what is installed. ----
+
+# $(call cmake_install,DIRECTORY,PREFIX,OPTIONS)
+define cmake_install
+	$(CMAKE) -S . -B $(1) --log-level=WARNING -DCMAKE_INSTALL_LIBDIR=lib -DGO="$$(command -v $(GO))" $(3)
+	$(CMAKE) --build $(1)
+	$(CMAKE) --install $(1) --prefix "$(2)"
+endef
+
+install: $(VENV)/has/cmake
+	$(call cmake_install,$(BUILD)/cmake/install,$(PREFIX))
+
+# ---- Examples ----
+
+$(BUILD)/examples/%: examples/%.c include/gocomm.h $(BUILD)/lib/libgocomm.so
+	@mkdir -p $(@D)
+	$(CC) -std=c99 $(WARNINGS) $(CFLAGS) -Iinclude -o $@ $< -L$(BUILD)/lib -lgocomm '-Wl,-rpath,$$ORIGIN/../lib' $(LDFLAGS)
+
+demo: all $(BUILD)/examples/hello $(BUILD)/examples/elastic
+	$(IN_TREE) gocomm run -n 4 -- $(BUILD)/examples/hello
+	$(IN_TREE) gocomm run -n 4 -- $(PYTHON) examples/hello.py
+	$(IN_TREE) gocomm run -n 4 --max-restarts 1 -- $(BUILD)/examples/elastic
+	$(IN_TREE) gocomm run -n 4 --max-restarts 1 -- $(PYTHON) examples/elastic.py
+
+# ---- Tests ----
+
+test: test-go test-c test-asan test-python
+
+# These two start no goroutine, and the race detector makes them ten times as slow.
+SERIAL_PACKAGES := gocomm/core/internal/reduce gocomm/core/internal/schedule
+
+test-go:
+	GOCOMM_INTERFACE=lo $(GO) test -race $(filter-out $(SERIAL_PACKAGES),$(shell $(GO) list -e ./...))
+	$(GO) test $(SERIAL_PACKAGES)
+
+# The C tests see only an installed tree. $(call ctest,NAME,COMPILER FLAGS)
+define ctest
+	$(call cmake_install,$(BUILD)/cmake/$(1),$(OUT)/cmake/$(1)-prefix,-DCMAKE_C_FLAGS="-Werror $(2)")
+	$(CMAKE) -S bindings/c/tests -B $(BUILD)/cmake/$(1)-tests --log-level=WARNING \
+	  -DCMAKE_PREFIX_PATH="$(OUT)/cmake/$(1)-prefix" -DSANITIZE="$(2)"
+	$(CMAKE) --build $(BUILD)/cmake/$(1)-tests --parallel 2
+	$(VENV)/bin/ctest --test-dir $(BUILD)/cmake/$(1)-tests --output-on-failure --no-tests=error $(CTEST_FLAGS)
+endef
+
+test-c: $(VENV)/has/cmake
+	$(call ctest,plain,)
+
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+HAVE_ASAN = mkdir -p $(BUILD) && echo 'int main(void) { return 0; }' | \
+  $(CC) $(SANITIZE) -x c -o $(BUILD)/asan-probe - 2>/dev/null && $(BUILD)/asan-probe && echo yes
+
+# In CI the tests run regardless, and so fail without it.
+test-asan: $(VENV)/has/cmake
+	$(if $(CI)$(shell $(HAVE_ASAN)),$(call ctest,asan,$(SANITIZE)),@echo "Skipping the ASan tests: $(CC) cannot build and run with $(SANITIZE)")
+
+test-python: all $(PYTHON_TOOLS)
+	$(IN_TREE) $(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
+
+test-pip: all $(PYTHON_TOOLS)
+	$(IN_TREE) $(VENV)/bin/python -m pytest -m install $(PYTEST_FLAGS)
+
+# ---- Upkeep ----
+
+# The C tests are built with the same warnings, as errors.
+lint: $(GOLANGCI) $(PYTHON_TOOLS)
+	$(GOLANGCI) run
+	cd core/internal/reduce/gen && "$(abspath $(GOLANGCI))" run
+	$(CC) -fsyntax-only -Werror $(WARNINGS) $(FRONT_CFLAGS) $(FRONT_SOURCES)
+	$(CC) -fsyntax-only -Werror $(WARNINGS) -std=c99 -Iinclude examples/*.c
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+generate: $(VENV)/has/grpcio-tools
+	PYTHON=$(VENV)/bin/python sh internal/wire/generate.sh
+	$(GO) generate ./...
+
+-include bench/bench.mk

@@ -1,0 +1,153 @@
+// Command capi is built as libgocomm_core.so: the Go side of include/gocomm.h.
+// It owns the translation between C's arguments and package core, and the
+// handles. It holds no protocol logic, and checks only what core cannot see:
+// pointers, C strings, struct sizes and handles. The library that hosts link,
+// in front/, loads it and describes each call as in call.h.
+package main
+
+// #include "call.h"
+import "C"
+
+import (
+	"errors"
+	"unsafe"
+
+	"gocomm/core"
+	"gocomm/internal/status"
+)
+
+// call lies on the C caller's stack, so work that outlives the call must not keep it.
+type call C.struct_gocomm_call
+
+// function is one function of the header. It has one of the three bodies.
+type function struct {
+	name  string
+	flags core.Flags // those that it takes
+
+	// plain never makes a request.
+	plain func(*call, options) error
+	// slow returns its request if the options ask for one. The zero request has succeeded.
+	slow func(*call, options) (request, error)
+	// data describes a call that core can do or start by itself.
+	data func(*call, *core.Comm, core.Flags) (core.Call, error)
+}
+
+var functions = [C.CALL_COUNT]function{
+	C.CALL_ATTACH:  {name: "load", plain: attach},
+	C.CALL_NOTHING: {name: "load", plain: func(*call, options) error { return nil }},
+
+	C.CALL_WAIT:       {name: "wait", plain: wait},
+	C.CALL_TEST:       {name: "test", plain: test},
+	C.CALL_CANCEL:     {name: "cancel", plain: cancel},
+	C.CALL_IS_PENDING: {name: "is_pending", plain: isPending},
+
+	C.CALL_RENDEZVOUS_START: {name: "rendezvous_start", plain: startRendezvous},
+	C.CALL_RENDEZVOUS_STOP:  {name: "rendezvous_stop", plain: stopRendezvous},
+	C.CALL_INIT:             {name: "init", slow: initialize},
+	C.CALL_FINALIZE:         {name: "finalize", slow: finalize},
+	C.CALL_RANK:             {name: "rank", plain: property((*core.Comm).Rank)},
+	C.CALL_SIZE:             {name: "size", plain: property((*core.Comm).Size)},
+	C.CALL_EPOCH:            {name: "epoch", plain: property((*core.Comm).Epoch)},
+	C.CALL_TICKET:           {name: "ticket", plain: ticket},
+
+	C.CALL_PUT:       {name: "put", slow: put, flags: core.OnDemand},
+	C.CALL_COMMIT:    {name: "commit", plain: commit},
+	C.CALL_FENCE:     {name: "fence", data: fence, flags: core.Collect},
+	C.CALL_GET:       {name: "get", slow: get, flags: core.Cached | core.NoWait | core.Refresh},
+	C.CALL_PUBLISH:   {name: "publish", slow: publish},
+	C.CALL_LOOKUP:    {name: "lookup", slow: lookup, flags: core.NoWait},
+	C.CALL_UNPUBLISH: {name: "unpublish", slow: unpublish},
+
+	C.CALL_CHECK_PEER_HEALTH: {name: "check_peer_health", slow: checkPeerHealth},
+	C.CALL_PEER:              {name: "peer", slow: peer, flags: core.Cached},
+	C.CALL_NEXT_EVENT:        {name: "next_event", slow: nextEvent, flags: core.NoWait},
+	C.CALL_NOTIFY:            {name: "notify", slow: notify},
+	C.CALL_ANNOUNCE_LEAVE:    {name: "announce_leave", plain: withReason((*core.Comm).AnnounceLeave)},
+	C.CALL_LEAVE:             {name: "leave", plain: withReason((*core.Comm).Leave)},
+	C.CALL_ABORT:             {name: "abort", plain: withReason((*core.Comm).Abort)},
+	C.CALL_AGREE:             {name: "agree", slow: agree, flags: core.Force},
+	C.CALL_REFORM:            {name: "reform", slow: reform, flags: core.Force},
+	C.CALL_SPLIT:             {name: "split", data: split},
+
+	C.CALL_SEND:  {name: "send", data: send},
+	C.CALL_RECV:  {name: "recv", data: recv},
+	C.CALL_PROBE: {name: "probe", data: probe, flags: core.NoWait},
+
+	C.CALL_BARRIER:         {name: "barrier", data: barrier},
+	C.CALL_BROADCAST:       {name: "broadcast", data: uniform},
+	C.CALL_REDUCE:          {name: "reduce", data: uniform},
+	C.CALL_ALLREDUCE:       {name: "allreduce", data: uniform},
+	C.CALL_GATHER:          {name: "gather", data: uniform},
+	C.CALL_SCATTER:         {name: "scatter", data: uniform},
+	C.CALL_ALLGATHER:       {name: "allgather", data: uniform},
+	C.CALL_REDUCE_SCATTER:  {name: "reduce_scatter", data: uniform},
+	C.CALL_ALLTOALL:        {name: "alltoall", data: uniform},
+	C.CALL_GATHERV:         {name: "gatherv", data: varying},
+	C.CALL_SCATTERV:        {name: "scatterv", data: varying},
+	C.CALL_ALLGATHERV:      {name: "allgatherv", data: varying},
+	C.CALL_REDUCE_SCATTERV: {name: "reduce_scatterv", data: varying},
+	C.CALL_ALLTOALLV:       {name: "alltoallv", data: varying},
+}
+
+//export gocomm_core_call
+func gocomm_core_call(raw *C.struct_gocomm_call) {
+	serveWithHeadroom((*call)(raw))
+}
+
+func main() {}
+
+func serve(c *call) {
+	f := &functions[c.function]
+	defer func() {
+		if value := recover(); value != nil {
+			c.fail(f, status.FromPanic(value))
+		}
+	}()
+	o, err := readOptions(c.opts, f.flags)
+	switch {
+	case err != nil:
+	case f.plain != nil:
+		err = f.plain(c, o)
+	case o.request != nil:
+		err = start(f, c, o)
+	case f.data != nil:
+		err = doData(f, c, o)
+	default:
+		_, err = f.slow(c, o)
+	}
+	if err != nil {
+		c.fail(f, err)
+	}
+}
+
+// refusal is an error of this package. Unlike those of core, it does not say yet which call failed.
+type refusal struct{ error }
+
+func (r refusal) Unwrap() error { return r.error }
+
+func refuse(code status.Code, format string, args ...any) error {
+	return refusal{status.Errorf(code, format, args...)}
+}
+
+func invalid(format string, args ...any) error {
+	return refuse(status.InvalidArgument, format, args...)
+}
+
+func (c *call) fail(f *function, err error) {
+	failure := status.From(err)
+	if _, ours := errors.AsType[refusal](err); ours {
+		failure = status.Failed(failure, "%s", f.name)
+	}
+	message, _ := copyToC(failure.Message) // Without memory, the front shows the status name.
+	c.error.status = C.gocomm_status_t(failure.Code)
+	c.error.rank = C.int(failure.Rank)
+	c.error.message = (*C.char)(message)
+}
+
+// outPointer checks a pointer that the call must write through.
+func outPointer[T any](p unsafe.Pointer, name string) (*T, error) {
+	if p == nil {
+		return nil, invalid("%s is NULL", name)
+	}
+	return (*T)(p), nil
+}

@@ -1,0 +1,134 @@
+package main
+
+// #include "call.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"strings"
+	"unsafe"
+
+	"gocomm/core"
+)
+
+func checkPeerHealth(c *call, o options) (request, error) {
+	comm, err := c.communicator()
+	if err != nil {
+		return request{}, err
+	}
+	rank := int(c.rank)
+	return comm.perform(o, func(ctx context.Context) error { return comm.CheckPeerHealth(ctx, rank) })
+}
+
+func peer(c *call, o options) (request, error) {
+	comm, commErr := c.communicator()
+	out, outErr := peerLayout.check(c.result)
+	if err := cmp.Or(commErr, outErr); err != nil {
+		return request{}, err
+	}
+	rank := int(c.rank)
+	return comm.perform(o, func(ctx context.Context) error {
+		found, err := comm.Peer(ctx, rank, o.flags)
+		if err != nil {
+			return err
+		}
+		host, hostErr := comm.intern(found.Host)
+		transport, transportErr := comm.intern(found.Transport)
+		if err := cmp.Or(hostErr, transportErr); err != nil {
+			return err
+		}
+		out.write(&C.gocomm_peer_t{
+			member: C.int(found.Member), pid: C.int(found.PID), incarnation: C.uint64_t(found.Incarnation),
+			host: host, transport: transport,
+		})
+		return nil
+	})
+}
+
+func nextEvent(c *call, o options) (request, error) {
+	comm, commErr := c.communicator()
+	out, outErr := eventLayout.check(c.result)
+	if err := cmp.Or(commErr, outErr); err != nil {
+		return request{}, err
+	}
+	return comm.perform(o, func(ctx context.Context) error {
+		event, err := comm.NextEvent(ctx, o.flags)
+		if err != nil {
+			return err
+		}
+		return writeEvent(out, event)
+	})
+}
+
+func writeEvent(out sized[C.gocomm_event_t], event core.Event) (err error) {
+	whole := C.gocomm_event_t{
+		kind: C.gocomm_event_kind_t(event.Kind), rank: C.int(event.Rank), epoch: C.int64_t(event.Epoch),
+	}
+	// A caller whose struct ends before the payload could not free it.
+	if len(event.Payload) > 0 && out.size > unsafe.Offsetof(whole.payload) {
+		if whole.payload, err = copyToC(event.Payload); err != nil {
+			return err
+		}
+		whole.payload_size = C.size_t(len(event.Payload))
+	}
+	message := (*[len(whole.message)]byte)(unsafe.Pointer(&whole.message))[:len(whole.message)-1]
+	copy(message, strings.ToValidUTF8(event.Message[:min(len(event.Message), len(message))], ""))
+	out.write(&whole)
+	return nil
+}
+
+func notify(c *call, o options) (request, error) {
+	comm, commErr := c.communicator()
+	ranks, ranksErr := c.ranks()
+	payload, payloadErr := bounded(&c.in, c.count, "payload")
+	if err := cmp.Or(commErr, ranksErr, payloadErr); err != nil {
+		return request{}, err
+	}
+	return comm.perform(o, func(ctx context.Context) error { return comm.Notify(ctx, ranks, payload) })
+}
+
+// withReason makes a function of a method that takes a reason. NULL is no
+// reason, and a long one is cut: neither may keep a rank from going.
+func withReason(method func(*core.Comm, string) error) func(*call, options) error {
+	const maxReason = 4096
+	return func(c *call, _ options) error {
+		comm, err := c.communicator()
+		if err != nil {
+			return err
+		}
+		return method(comm.Comm, string(borrowText(c.list, maxReason)))
+	}
+}
+
+func agree(c *call, o options) (request, error) {
+	comm, commErr := c.communicator()
+	bits, bitsErr := outPointer[uint64](c.result, "bits")
+	if err := cmp.Or(commErr, bitsErr); err != nil {
+		return request{}, err
+	}
+	own := *bits
+	return comm.perform(o, func(ctx context.Context) error {
+		agreed, err := comm.Agree(ctx, own, o.flags)
+		if err == nil {
+			*bits = agreed
+		}
+		return err
+	})
+}
+
+func reform(c *call, o options) (request, error) {
+	comm, commErr := c.communicator()
+	out, outErr := outPointer[C.gocomm_t](c.result, "next")
+	if err := cmp.Or(commErr, outErr); err != nil {
+		return request{}, err
+	}
+	minSize := int(c.rank)
+	return comm.perform(o, func(ctx context.Context) error {
+		next, err := comm.Reform(ctx, minSize, o.flags)
+		if err != nil {
+			return err
+		}
+		return adopt(next, out)
+	})
+}

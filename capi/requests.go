@@ -1,0 +1,138 @@
+package main
+
+// #include "call.h"
+import "C"
+
+import (
+	"math"
+	"time"
+
+	"gocomm/capi/internal/handle"
+	"gocomm/core"
+	"gocomm/internal/status"
+)
+
+var requests = handle.NewBrief[request](handle.Request)
+
+// request is a call that core runs, one that a task runs, or one that has ended with err.
+type request struct {
+	inCore  bool
+	started core.Request
+	out     outputs
+
+	task *task
+
+	err error
+}
+
+// start makes a request of the call. The handle comes first, so that a call is
+// never begun and then refused.
+func start(f *function, c *call, o options) error {
+	h, err := requests.Reserve()
+	if err != nil {
+		return refusal{err}
+	}
+	var r request
+	if f.data != nil {
+		r, err = startData(f, c, o)
+	} else {
+		r, err = f.slow(c, o)
+	}
+	if err != nil {
+		if isBadArgument(err) {
+			requests.Discard(h)
+			return err
+		}
+		r = request{err: err}
+	}
+	requests.Set(h, r)
+	*o.request = C.gocomm_request_t(h)
+	return nil
+}
+
+// isBadArgument picks the errors that come at once. The others come from the wait.
+func isBadArgument(err error) bool {
+	code := status.From(err).Code
+	return code == status.InvalidArgument || code == status.Limit || code == status.Unsupported
+}
+
+// ready takes patience as core.Request.Ready does.
+func (r *request) ready(patience time.Duration) bool {
+	switch {
+	case r.inCore:
+		return r.started.Ready(patience)
+	case r.task != nil:
+		return r.task.ready(patience)
+	}
+	return true
+}
+
+// finish frees a request that is ready, and returns its result.
+func (r *request) finish(c *call) error {
+	switch {
+	case !requests.Remove(handle.Handle(c.handle)): // Another thread was first.
+		return c.noSuchRequest()
+	case r.inCore:
+		return r.out.deliver(r.started.Wait())
+	case r.task != nil:
+		return r.task.err
+	}
+	return r.err
+}
+
+func (c *call) noSuchRequest() error { return refusal{requests.Refuse(handle.Handle(c.handle))} }
+
+var errStillPending = status.Errorf(status.Timeout, "wait timed out; the request is still pending")
+
+func wait(c *call, o options) error {
+	r, ok := requests.Get(handle.Handle(c.handle))
+	if !ok {
+		return c.noSuchRequest()
+	}
+	patience := o.timeout
+	if patience == 0 {
+		patience = -1
+	} else if patience < 0 {
+		patience = math.MaxInt64
+	}
+	if !r.ready(patience) {
+		return errStillPending
+	}
+	return r.finish(c)
+}
+
+func test(c *call, _ options) error {
+	done, err := outPointer[C.int](c.result, "done")
+	if err != nil {
+		return err
+	}
+	r, ok := requests.Get(handle.Handle(c.handle))
+	if !ok {
+		return c.noSuchRequest()
+	}
+	if !r.ready(0) {
+		*done = 0
+		return nil
+	}
+	return r.finish(c)
+}
+
+func cancel(c *call, _ options) error {
+	r, ok := requests.Get(handle.Handle(c.handle))
+	switch {
+	case !ok:
+		return c.noSuchRequest()
+	case r.inCore:
+		r.started.Cancel()
+	case r.task != nil:
+		r.task.cancel()
+	}
+	return nil
+}
+
+func isPending(c *call, _ options) error {
+	if _, ok := requests.Get(handle.Handle(c.handle)); ok {
+		c.number = 1
+	}
+	return nil
+}
