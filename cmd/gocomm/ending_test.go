@@ -150,6 +150,18 @@ func TestSuccessLeavesNoProcessEither(t *testing.T) {
 	assert.Zero(t, s.wait())
 }
 
+func TestTheShellsOwnChildrenAreSpared(t *testing.T) {
+	t.Parallel()
+	s := gocomm(t)
+	s.Path, s.Args = "/bin/sh", []string{"sh", "-c", `exec 2>/dev/null >&2; tail -f /dev/null & setsid tail -f /dev/null &
+		exec "$0" run -n 1 sh -c 'sleep 600 & kill -9 $PPID; wait'`, self}
+	s.start().until("the launcher to end", func() bool { return syscall.Kill(s.Process.Pid, 0) != nil })
+	s.until("the shell's two children alone", func() bool {
+		left := s.processes()
+		return len(left) == 2 && left[0].Name == "tail" && left[1].Name == "tail"
+	})
+}
+
 func TestRanksDieWithLauncherAndKeeper(t *testing.T) {
 	t.Parallel()
 	s := shell(t, "-n 2", "echo ready; exec sleep 600").start().expect(2, "ready")

@@ -49,6 +49,10 @@ func Run(options Options) (int, error) {
 	}
 	signals := make(chan os.Signal, 16)
 	signal.Notify(signals, append(endingSignals(), unix.SIGUSR1, unix.SIGUSR2, unix.SIGTSTP, unix.SIGCONT)...)
+	var inherited []proc.Process
+	if hasChildren() {
+		inherited = proc.Children(proc.All(), os.Getpid())
+	}
 	keeper, line, err := startKeeper()
 	if err != nil {
 		return 0, fmt.Errorf("cannot start the keeper process: %w", err)
@@ -68,7 +72,7 @@ func Run(options Options) (int, error) {
 	}
 	// Status 2 is how a Go program crashes. It may also be a rank's, and then nothing is left to find.
 	if how.Signaled() || how.ExitStatus() == 2 {
-		killOrphans()
+		killOrphans(inherited)
 	}
 	if how.Signaled() {
 		return exitStatus(how), fmt.Errorf("the keeper process (pid %d) was %s, and the ranks with it", keeper, describe(how))
@@ -139,15 +143,19 @@ func relay(line *gob.Encoder, options Options, signals <-chan os.Signal) {
 	}
 }
 
-// killOrphans ends what a dead keeper left. Children in the launcher's own
-// session are not the job's: a shell started them before it ran the launcher.
-func killOrphans() {
-	session, _ := unix.Getsid(0)
+// killOrphans ends what a dead keeper left. A shell that became the launcher by
+// exec may have had children: their sessions, like its own, are not the job's.
+func killOrphans(inherited []proc.Process) {
+	own, _ := unix.Getsid(0)
+	spared := map[int]bool{own: true}
+	for _, child := range inherited {
+		spared[child.Session], spared[child.PID] = true, true // It may lead a session by now.
+	}
 	for found := true; found; {
 		found = false
 		var killed []int
 		for _, child := range proc.Children(proc.All(), os.Getpid()) {
-			if child.Session != session && killFamily(child) == nil {
+			if !spared[child.Session] && killFamily(child) == nil {
 				killed, found = append(killed, child.PID), true
 			}
 		}
