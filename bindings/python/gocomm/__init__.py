@@ -1,0 +1,72 @@
+"""Communication for distributed jobs whose workers come and go.
+
+This package owns the translation between Python objects and the C API of
+``gocomm.h``. It holds no protocol logic. Importing it loads neither the library
+nor NumPy, so a program may fork until its first call.
+"""
+
+from gocomm._calls import Request
+from gocomm._comm import Comm, Event, Peer
+from gocomm._errors import (
+    AbortedError,
+    BrokenCommError,
+    CancelledError,
+    DeniedError,
+    Error,
+    ExcludedError,
+    ForkedError,
+    InternalError,
+    InvalidArgumentError,
+    LimitError,
+    MismatchError,
+    NoQuorumError,
+    NotFoundError,
+    PeerLeftError,
+    PeerRestartedError,
+    PeerUnavailableError,
+    SystemError,
+    TimeoutError,
+    TruncatedError,
+    UnsupportedError,
+)
+from gocomm._job import Rendezvous, init
+from gocomm._messages import ANY_SOURCE, ANY_TAG, Message
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ANY_SOURCE",
+    "ANY_TAG",
+    "AbortedError",
+    "BrokenCommError",
+    "CancelledError",
+    "Comm",
+    "DeniedError",
+    "Error",
+    "Event",
+    "ExcludedError",
+    "ForkedError",
+    "InternalError",
+    "InvalidArgumentError",
+    "LimitError",
+    "Message",
+    "MismatchError",
+    "NoQuorumError",
+    "NotFoundError",
+    "Peer",
+    "PeerLeftError",
+    "PeerRestartedError",
+    "PeerUnavailableError",
+    "Rendezvous",
+    "Request",
+    "SystemError",
+    "TimeoutError",
+    "TruncatedError",
+    "UnsupportedError",
+    "init",
+]
+
+# Tracebacks and pickles carry the public names, not those of private modules.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

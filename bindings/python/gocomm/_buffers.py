@@ -1,0 +1,286 @@
+"""Turns arrays of every kind into what the library takes: contiguous, native-order memory.
+
+An array in that form is used where it lies. Any other goes through a copy.
+NumPy is never imported for an array's sake: whoever has one has imported it.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import ctypes
+import math
+import re
+import sys
+from typing import Any
+
+from gocomm import _dlpack, _memory
+from gocomm._arguments import wrong_type
+from gocomm._errors import InvalidArgumentError, UnsupportedError
+from gocomm._library import DTYPES
+
+Shape = tuple[int, ...]
+
+# The fast paths look up the exact type and the dtype of an array here. The general
+# path fills them in, so the first array of each dtype takes that one.
+ndarray_types: dict[type, Any] = {}  # numpy.ndarray: numpy.empty
+plain_dtypes: dict[object, int] = {}  # a native NumPy dtype: its gocomm_dtype_t
+
+_FOREIGN_ORDER = (">", "!") if sys.byteorder == "little" else ("<",)
+_FORMAT_KINDS = {
+    **dict.fromkeys("bhilqn", "int"),
+    **dict.fromkeys("BHILQNc", "uint"),
+    **dict.fromkeys("efd", "float"),
+}
+_DTYPE_NAMES = tuple(DTYPES)
+
+
+class Buffer:
+    """An array, ready for the library. Passed to a C function, it is its address."""
+
+    owner: Any  # the caller's own object
+    shape: Shape
+    dtype: str  # a key of DTYPES, or the name of a type that can only be moved
+    itemsize: int
+    nbytes: int
+    address: int
+    _memory: Any  # keeps the address valid
+
+    def _place(self, memory: object, address: int) -> None:
+        self._memory, self.address = memory, address
+        self._as_parameter_ = ctypes.c_void_p(address)
+
+    def new(self, shape: Shape) -> Buffer:
+        """A writable array of this one's kind and type."""
+        raise NotImplementedError
+
+    def result(self) -> Any:
+        """Bring what the library wrote to the owner, and return the owner."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Let the owner be resized again, though a traceback may still refer to this."""
+        self._memory = None
+
+    def overlaps(self, other: Buffer) -> bool:
+        return (
+            self.address < other.address + other.nbytes
+            and other.address < self.address + self.nbytes
+        )
+
+    def detach(self) -> None:
+        """Go on with a private copy of an input."""
+        copy = bytearray(self.nbytes)
+        address = ctypes.addressof(_memory.pin(copy))
+        ctypes.memmove(address, self.address, self.nbytes)
+        self._place(copy, address)
+
+
+def _check_writable(name: str, readonly: bool, shape: Shape, strides: Shape) -> None:
+    if readonly:
+        raise InvalidArgumentError(f"{name} is read-only")
+    if 0 in strides and all(shape) and any(n > 1 and not s for n, s in zip(shape, strides)):
+        raise InvalidArgumentError(f"{name} cannot be written: its elements share memory")
+
+
+def _holds_objects(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{name} holds Python objects, which mean nothing in another process: "
+        "use allgather_object or broadcast_object"
+    )
+
+
+class _NumPy(Buffer):
+    def __init__(self, numpy: Any, owner: Any, name: str, writable: bool) -> None:
+        self.owner, self._numpy = owner, numpy
+        data = owner
+        if type(owner) is not numpy.ndarray:
+            if "numpy.ma" in sys.modules and isinstance(owner, numpy.ma.MaskedArray):
+                raise InvalidArgumentError(f"{name} would lose its mask: pass {name}.filled()")
+            data = numpy.asarray(owner)
+        dtype, flags = data.dtype, data.flags
+        code = plain_dtypes.get(dtype)
+        if code is None:
+            dtype = self._learn(dtype, name)
+        else:
+            self.dtype = _DTYPE_NAMES[code]
+        if writable:
+            _check_writable(name, not owner.flags.writeable, data.shape, data.strides)
+        self.shape, self.itemsize, self.nbytes = data.shape, data.itemsize, data.nbytes
+        self._copied = not flags.c_contiguous or dtype is not data.dtype
+        if self._copied:
+            data = data.astype(dtype, order="C")
+        if code is not None and flags.writeable:
+            self._place(data, ctypes.addressof(_memory.pin(data)))
+        else:
+            self._place(data, data.ctypes.data)
+
+    def _learn(self, dtype: Any, name: str) -> Any:
+        """Name a dtype, and return it in native order."""
+        if dtype.hasobject:
+            raise _holds_objects(name)
+        if not dtype.isnative or dtype.names:  # isnative overlooks fields that are arrays
+            native = dtype.newbyteorder("=")
+            dtype = dtype if native == dtype else native
+        self.dtype = str(dtype)
+        if dtype.kind in "iuf" and self.dtype in DTYPES and self.dtype != "bfloat16":
+            ndarray_types[self._numpy.ndarray] = self._numpy.empty
+            plain_dtypes[dtype] = DTYPES[self.dtype]
+        return dtype
+
+    def new(self, shape: Shape) -> Buffer:
+        return _NumPy(self._numpy, self._numpy.empty(shape, self._memory.dtype), "out", True)
+
+    def detach(self) -> None:
+        copy = self._memory.copy()
+        self._place(copy, copy.ctypes.data)
+
+    def result(self) -> Any:
+        if self._copied:
+            self.owner[...] = self._memory
+        return self.owner
+
+
+class _Viewed(Buffer):
+    """An array that a memoryview describes."""
+
+    def _use(self, view: memoryview, name: str, writable: bool, swapped: bool = False) -> None:
+        if writable:
+            _check_writable(name, view.readonly, view.shape or (), view.strides or ())
+        self._view, self._swapped = view, swapped
+        self.itemsize, self.nbytes = view.itemsize, view.nbytes
+        self._copy: array.array[int] | None = None
+        if view.c_contiguous and not swapped:
+            self._place(view, _memory.address_of(view))
+            return
+        self._copy = array.array({2: "H", 4: "I", 8: "Q"}[view.itemsize] if swapped else "B")
+        self._copy.frombytes(view.tobytes())
+        self._copy.byteswap()  # which leaves single bytes alone
+        self._place(self._copy, self._copy.buffer_info()[0])
+
+    def result(self) -> Any:
+        if self._copy:
+            native = self._copy[:] if self._swapped else self._copy
+            native.byteswap()
+            _memory.fill(self._view, native.buffer_info()[0])
+        return self.owner
+
+    def release(self) -> None:
+        self._view.release()
+
+
+class _Protocol(_Viewed):
+    """An object with the buffer protocol."""
+
+    def __init__(self, owner: Any, name: str, writable: bool) -> None:
+        try:
+            view = memoryview(owner)
+        except TypeError:
+            raise wrong_type(name, "an array or a bytes-like object", owner) from None
+        except (ValueError, BufferError) as error:
+            raise InvalidArgumentError(f"{name} cannot be read: {error}") from error
+        self.owner, self.shape = owner, view.shape or ()
+        self._format = view.format.lstrip("@=<>!")
+        kind = _FORMAT_KINDS.get(self._format)
+        if kind:
+            self.dtype = f"{kind}{8 * view.itemsize}"
+        else:
+            codes = re.sub(":[^:]*:", "", view.format)  # without the names of fields
+            if "O" in codes:
+                raise _holds_objects(name)
+            if any(order in codes for order in _FOREIGN_ORDER):
+                raise UnsupportedError(f"{name} has byte-swapped fields: pass it as a NumPy array")
+            self.dtype = "bool" if self._format == "?" else f"format {view.format!r}"
+        swapped = view.itemsize > 1 and view.format.startswith(_FOREIGN_ORDER)
+        self._use(view, name, writable, swapped)
+
+    def new(self, shape: Shape) -> Buffer:
+        count = math.prod(shape)
+        fresh: Any
+        if isinstance(self.owner, bytes):
+            fresh = bytes(count)  # nobody sees it until the library has filled it
+        elif isinstance(self.owner, bytearray):
+            fresh = bytearray(count)
+        elif isinstance(self.owner, array.array):
+            fresh = array.array(self.owner.typecode, bytes(self.itemsize)) * count
+        else:
+            fresh = memoryview(bytearray(count * self.itemsize))
+            with contextlib.suppress(TypeError, ValueError):  # what it cannot describe stays bytes
+                fresh = fresh.cast(self._format, shape)
+        made = _Protocol(fresh, "out", writable=False)
+        made.shape, made.dtype, made.itemsize = shape, self.dtype, self.itemsize
+        return made
+
+
+class _Tensor(_Viewed):
+    """An object with DLPack."""
+
+    def __init__(self, owner: Any, name: str, writable: bool) -> None:
+        self.owner = owner
+        view, self.shape, self.dtype, self._capsule = _dlpack.export(owner, name)
+        self._use(view, name, writable)
+
+    def new(self, shape: Shape) -> Buffer:
+        if hasattr(self.owner, "new_empty"):
+            return _Tensor(self.owner.new_empty(shape), "out", True)
+        try:
+            import numpy
+
+            return _NumPy(numpy, numpy.empty(shape, self.dtype), "out", True)
+        except (ImportError, TypeError):
+            kind = type(self.owner).__name__
+            raise UnsupportedError(f"cannot make a new {kind} of {self.dtype}: pass out=") from None
+
+
+def describe(x: Any, name: str, writable: bool = False) -> Buffer:
+    numpy: Any = sys.modules.get("numpy")
+    if hasattr(numpy, "ndarray") and isinstance(x, (numpy.ndarray, numpy.generic)):
+        return _NumPy(numpy, x, name, writable)
+    if hasattr(x, "__dlpack__"):
+        return _Tensor(x, name, writable)
+    if hasattr(x, "__cuda_array_interface__"):
+        raise _dlpack.on_device(name)
+    return _Protocol(x, name, writable)
+
+
+def output(source: Buffer, out: Any, shape: Shape, in_place: bool = True) -> Buffer:
+    """Where a result goes: into out, or else a new array of the source's kind.
+
+    If out overlaps the source in a way that the library does not take as
+    "in place", the source moves to a copy.
+    """
+    if out is None:
+        return source.new(shape)
+    target = describe(out, "out", writable=True)
+    if target.dtype != source.dtype or target.itemsize != source.itemsize:
+        raise InvalidArgumentError(f"out has type {target.dtype}, but x has {source.dtype}")
+    if math.prod(target.shape) != math.prod(shape):
+        raise InvalidArgumentError(
+            f"out has {math.prod(target.shape)} elements, but the result has {math.prod(shape)}"
+        )
+    same = source.address == target.address
+    if not (same and in_place and source.nbytes == target.nbytes) and (
+        same or source.overlaps(target)
+    ):
+        source.detach()
+    return target
+
+
+def plain(x: Any) -> Any:
+    """A pointer to x if it is a NumPy array that needs no more thought, else None."""
+    if type(x) in ndarray_types and x.dtype in plain_dtypes:
+        try:
+            return _memory.pin(x)
+        except TypeError:
+            pass
+    return None
+
+
+def readable(x: Any, name: str) -> tuple[object, ctypes.c_size_t]:
+    """The ``buffer, size`` pair of a call that only reads bytes."""
+    if type(x) is bytes:
+        return x, ctypes.c_size_t(len(x))
+    pointer = plain(x)
+    if pointer is None:
+        pointer = x = describe(x, name)
+    return pointer, ctypes.c_size_t(x.nbytes)

@@ -1,0 +1,338 @@
+"""A communicator's collectives: the shapes that go in, and the shapes that come out.
+
+Counts given to the "v" calls are rows, that is, lengths along the first axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from ctypes import addressof, c_size_t
+from typing import Any
+
+from gocomm._arguments import integer, integers
+from gocomm._buffers import Buffer, Shape, describe, ndarray_types, output, plain, plain_dtypes
+from gocomm._calls import Function, run
+from gocomm._errors import InvalidArgumentError
+from gocomm._handle import Handle
+from gocomm._library import DTYPES, OPS, lib
+from gocomm._memory import pin
+
+
+def _elements(x: Buffer) -> tuple[int, int]:
+    """The library's type for x, and how many of those make one item. Unknown types are bytes."""
+    code = DTYPES.get(x.dtype)
+    return (DTYPES["uint8"], x.itemsize) if code is None else (code, 1)
+
+
+def _block(x: Buffer, shape: Shape) -> tuple[c_size_t, int]:
+    """The ``count, dtype`` pair for a block of x's items."""
+    code, factor = _elements(x)
+    return c_size_t(math.prod(shape) * factor), code
+
+
+def _blocks(x: Buffer, rows: list[int]) -> tuple[object, int]:
+    """The ``counts, dtype`` pair for blocks of x's rows."""
+    code, factor = _elements(x)
+    factor *= math.prod(x.shape[1:])
+    if sum(rows) * factor >= 2**63:
+        raise InvalidArgumentError(f"the counts add up to {sum(rows)} rows, which no array holds")
+    return (c_size_t * len(rows))(*[count * factor for count in rows]), code
+
+
+def _operation(x: Buffer, op: str) -> int:
+    if x.dtype not in DTYPES:
+        raise InvalidArgumentError(f"cannot reduce {x.dtype}: the types are {', '.join(DTYPES)}")
+    if not isinstance(op, str) or op not in OPS:
+        raise InvalidArgumentError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+    return OPS[op]
+
+
+def _rows(x: Buffer, name: str = "x") -> int:
+    if not x.shape:
+        raise InvalidArgumentError(f"{name} has no axis to split: it is 0-dimensional")
+    return x.shape[0]
+
+
+def _expect_rows(x: Buffer, rows: int, name: str = "x") -> None:
+    if _rows(x, name) != rows:
+        raise InvalidArgumentError(f"{name} has {x.shape[0]} rows, but the counts call for {rows}")
+
+
+class Collectives(Handle):
+    """x is left as it was, and the result is out, or else a new array of x's kind."""
+
+    def _counts(self, counts: Sequence[int], name: str = "counts") -> list[int]:
+        rows = integers(counts, name, 0, 2**63 - 1)
+        if len(rows) != self._size:
+            raise InvalidArgumentError(
+                f"{name} has {len(rows)} entries, but there are {self._size} ranks"
+            )
+        return rows
+
+    def _share(self, x: Buffer) -> Shape:
+        """The shape of one rank's equal share of x."""
+        rows, spare = divmod(_rows(x), self._size)
+        if spare:
+            raise InvalidArgumentError(
+                f"x has {x.shape[0]} rows, which do not divide among {self._size} ranks"
+            )
+        return (rows, *x.shape[1:])
+
+    def _exchange(
+        self,
+        function: Function,
+        source: Buffer | None,
+        target: Buffer | None,
+        details: tuple[object, ...],
+        timeout: float | None,
+        async_op: bool,
+    ) -> Any:
+        finish = target.result if target else None
+        return self._transfer(function, (source, target, *details), timeout, async_op, finish)
+
+    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
+        """Wait until every rank has entered."""
+        return self._transfer(lib.barrier, (), timeout, async_op)
+
+    def broadcast(
+        self, x: Any, root: int = 0, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Fill x with the root's x, and return it."""
+        root = integer(root, "root")
+        if not async_op and (pointer := plain(x)) is not None:
+            handle = self._handle or self._refuse()
+            args = (handle, pointer, c_size_t(x.size), plain_dtypes[x.dtype], root)
+            run(lib.broadcast, args, timeout)
+            return x
+        data = describe(x, "x", writable=root != self._rank)
+        finish = (lambda: x) if root == self._rank else data.result
+        details = (data, *_block(data, data.shape), root)
+        return self._transfer(lib.broadcast, details, timeout, async_op, finish)
+
+    def allreduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine every rank's x, element by element. out=x works in place.
+
+        op is sum, prod, min, max or avg, or for integers band, bor or bxor.
+        """
+        # The usual case, in as few steps as can be. Any doubt leads to the general path.
+        if (empty := ndarray_types.get(type(x))) and not async_op:
+            dtype = x.dtype
+            try:
+                code, operation, send = plain_dtypes[dtype], OPS[op], pin(x)
+                if out is None:
+                    result = empty(x.shape, dtype)
+                    recv = pin(result)
+                elif out is x:
+                    result, recv = x, send
+                elif type(out) is type(x) and out.dtype is dtype and out.size == x.size:
+                    result, recv = out, pin(out)
+                    if abs(addressof(send) - addressof(recv)) < x.nbytes:
+                        result = None
+                else:
+                    result = None
+            except (KeyError, TypeError):
+                result = None
+            if result is not None:
+                handle = self._handle or self._refuse()
+                run(lib.allreduce, (handle, send, recv, c_size_t(x.size), code, operation), timeout)
+                return result
+
+        source = describe(x, "x")
+        details = (*_block(source, source.shape), _operation(source, op))
+        target = output(source, out, source.shape)
+        return self._exchange(lib.allreduce, source, target, details, timeout, async_op)
+
+    def reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        root: int = 0,
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like allreduce, but only the root gets the result. The others get None."""
+        source, root = describe(x, "x"), integer(root, "root")
+        details = (*_block(source, source.shape), _operation(source, op), root)
+        target = output(source, out, source.shape) if root == self._rank else None
+        return self._exchange(lib.reduce, source, target, details, timeout, async_op)
+
+    def allgather(
+        self, x: Any, out: Any = None, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Stack every rank's x, into the shape (size, *x.shape)."""
+        source = describe(x, "x")
+        target = output(source, out, (self._size, *source.shape))
+        details = _block(source, source.shape)
+        return self._exchange(lib.allgather, source, target, details, timeout, async_op)
+
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like allgather, but only the root gets the result. The others get None."""
+        source, root = describe(x, "x"), integer(root, "root")
+        target = output(source, out, (self._size, *source.shape)) if root == self._rank else None
+        details = (*_block(source, source.shape), root)
+        return self._exchange(lib.gather, source, target, details, timeout, async_op)
+
+    def allgatherv(
+        self,
+        x: Any,
+        counts: Sequence[int],
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Join every rank's x along the first axis. Rank r gives counts[r] rows."""
+        source, rows = describe(x, "x"), self._counts(counts)
+        _expect_rows(source, rows[self._rank])
+        details = _blocks(source, rows)
+        target = output(source, out, (sum(rows), *source.shape[1:]))
+        return self._exchange(lib.allgatherv, source, target, details, timeout, async_op)
+
+    def gatherv(
+        self,
+        x: Any,
+        counts: Sequence[int],
+        root: int = 0,
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like allgatherv, but only the root gets the result. The others get None."""
+        source, rows, root = describe(x, "x"), self._counts(counts), integer(root, "root")
+        _expect_rows(source, rows[self._rank])
+        details = (*_blocks(source, rows), root)
+        shape = (sum(rows), *source.shape[1:])
+        target = output(source, out, shape) if root == self._rank else None
+        return self._exchange(lib.gatherv, source, target, details, timeout, async_op)
+
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Split the root's x evenly along the first axis, and give each rank its part.
+
+        Another rank passes an x like the root's, which is not read, or None and an out.
+        """
+        root = integer(root, "root")
+        source = None
+        if x is None and root != self._rank:
+            target = describe(out, "out", writable=True)
+        else:
+            source = describe(x, "x")
+            target = output(source, out, self._share(source))
+        details = (*_block(target, target.shape), root)
+        source = source if root == self._rank else None
+        return self._exchange(lib.scatter, source, target, details, timeout, async_op)
+
+    def scatterv(
+        self,
+        x: Any,
+        counts: Sequence[int],
+        root: int = 0,
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like scatter, but rank r gets counts[r] rows.
+
+        On another rank than the root, x gives only the type and the shape of a row.
+        """
+        rows, root = self._counts(counts), integer(root, "root")
+        if x is None and root != self._rank:
+            model = target = describe(out, "out", writable=True)
+            _expect_rows(target, rows[self._rank], "out")
+        else:
+            model = describe(x, "x")
+            _expect_rows(model, sum(rows) if root == self._rank else _rows(model))
+            target = output(model, out, (rows[self._rank], *model.shape[1:]))
+        source = model if root == self._rank else None
+        details = (*_blocks(model, rows), root)
+        return self._exchange(lib.scatterv, source, target, details, timeout, async_op)
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine every rank's x, and give each rank an equal part of the first axis."""
+        source = describe(x, "x")
+        shape = self._share(source)
+        details = (*_block(source, shape), _operation(source, op))
+        target = output(source, out, shape)
+        return self._exchange(lib.reduce_scatter, source, target, details, timeout, async_op)
+
+    def reduce_scatterv(
+        self,
+        x: Any,
+        counts: Sequence[int],
+        op: str = "sum",
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like reduce_scatter, but rank r gets counts[r] rows."""
+        source, rows = describe(x, "x"), self._counts(counts)
+        _expect_rows(source, sum(rows))
+        details = (*_blocks(source, rows), _operation(source, op))
+        target = output(source, out, (rows[self._rank], *source.shape[1:]))
+        return self._exchange(lib.reduce_scatterv, source, target, details, timeout, async_op)
+
+    def alltoall(
+        self, x: Any, out: Any = None, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Send part r of x's first axis to rank r. Part r of the result comes from rank r."""
+        source = describe(x, "x")
+        details = _block(source, self._share(source))
+        target = output(source, out, source.shape)
+        return self._exchange(lib.alltoall, source, target, details, timeout, async_op)
+
+    def alltoallv(
+        self,
+        x: Any,
+        send_counts: Sequence[int],
+        recv_counts: Sequence[int],
+        out: Any = None,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like alltoall, but send_counts[r] rows go to rank r, and recv_counts[r] come from it."""
+        source = describe(x, "x")
+        sent = self._counts(send_counts, "send_counts")
+        received = self._counts(recv_counts, "recv_counts")
+        _expect_rows(source, sum(sent))
+        details = (_blocks(source, sent)[0], *_blocks(source, received))
+        shape = (sum(received), *source.shape[1:])
+        target = output(source, out, shape, in_place=sent == received)
+        return self._exchange(lib.alltoallv, source, target, details, timeout, async_op)

@@ -1,0 +1,229 @@
+"""The communicator: its health, membership and end, joined to its other parts."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterable
+from ctypes import byref, c_uint64
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, NoReturn
+
+from gocomm import _sigterm
+from gocomm._arguments import integer, milliseconds, rank_list, reason_text
+from gocomm._calls import find, reap, run
+from gocomm._errors import Error, ForkedError
+from gocomm._keys import Keys, value_bytes
+from gocomm._library import (
+    CACHED,
+    EVENT_KINDS,
+    FORCE,
+    NO_WAIT,
+    EventStruct,
+    PeerStruct,
+    check,
+    decode,
+    lib,
+)
+from gocomm._messages import Messages
+from gocomm._objects import Objects
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A rank's process. transport is the path that host data takes to it: "shm" or "tcp"."""
+
+    member: int
+    incarnation: int
+    host: str
+    pid: int
+    transport: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened in the job, to a rank of that epoch (or -1).
+
+    kind is "failed", "restarted", "leaving", "left", "joiner", "user" or
+    "overflow". Only a user event has a payload.
+    """
+
+    kind: str
+    rank: int
+    epoch: int
+    message: str
+    payload: bytes
+
+
+class Lineage:
+    """What a communicator shares with those that succeed it."""
+
+    latest: Comm
+
+    def __init__(self) -> None:
+        self.evicted = False
+
+    def evict(self) -> None:
+        """Announce the leave. A failure is ignored: a signal handler has nobody to tell."""
+        self.evicted = True
+        if handle := self.latest._handle:
+            lib.announce_leave(handle, b"received SIGTERM")
+
+
+def _describe(error: BaseException) -> str:
+    name = type(error).__name__
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{name}: {text}" if text else name
+
+
+class Comm(Keys, Messages, Objects):
+    """One immutable view of a job, from init, reform or split. Any thread may use it.
+
+    Each timeout is in seconds: None is the default given to init, 0 a poll, and
+    inf no limit. Only finalize, or the end of a with block, frees it.
+    """
+
+    def __init__(self, handle: c_uint64, lineage: Lineage) -> None:
+        super().__init__(handle)
+        self._lineage = lineage
+        lineage.latest = self
+
+    def __repr__(self) -> str:
+        state = "" if self._handle else ", finalized"
+        return f"<gocomm.Comm rank {self._rank} of {self._size}, epoch {self._epoch}{state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a communicator cannot be pickled or copied: join the job with its ticket")
+
+    def __enter__(self) -> Comm:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Finalize the latest successor. If the block raised, abort it first."""
+        latest = self._lineage.latest
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            with contextlib.suppress(ForkedError):  # it is the parent's to finalize
+                latest.finalize()
+            return
+        with contextlib.suppress(Error):
+            latest.abort(_describe(error))
+        with contextlib.suppress(Error):
+            latest.finalize()
+
+    def finalize(self, *, timeout: float | None = None) -> None:
+        """Cancel what is pending, serve the peers until they have finalized too, and free this.
+
+        On a broken communicator it returns at once. A second call does nothing.
+        """
+        milliseconds(timeout)  # refuse a bad one while the handle is still ours
+        handle, self._handle = self._handle, None
+        if not handle:
+            return
+        try:
+            run(lib.finalize, (handle,), timeout)
+        finally:
+            if lib.rank(handle) >= 0:  # an interrupt came before the call
+                self._handle = handle
+            elif self._lineage.latest is self:
+                _sigterm.unwatch(self._lineage.evict)
+            reap()
+
+    def check_peer_health(self, rank: int, *, timeout: float | None = None) -> None:
+        """Probe a rank now, changing nothing. The default timeout is the failure timeout.
+
+        It raises PeerUnavailableError, PeerRestartedError or PeerLeftError.
+        """
+        run(lib.check_peer_health, (self._open(), integer(rank, "rank")), timeout)
+
+    def peer(self, rank: int, *, cached: bool = False, timeout: float | None = None) -> Peer:
+        """Describe a rank. cached reads the local record alone, or raises NotFoundError."""
+        found = PeerStruct()
+        args = (self._open(), integer(rank, "rank"), byref(found))
+        run(lib.peer, args, timeout, CACHED if cached else 0)
+        host, transport = decode(found.host), decode(found.transport)
+        self._open()  # the strings were good only if no other thread has finalized meanwhile
+        return Peer(found.member, found.incarnation, host, found.pid, transport)
+
+    def next_event(self, *, wait: bool = True, timeout: float | None = None) -> Event:
+        """Take the oldest event. With wait=False, none is a NotFoundError."""
+        event = EventStruct()
+        try:
+            find(lib.next_event, (self._open(), byref(event)), timeout, 0 if wait else NO_WAIT)
+            payload = ctypes.string_at(event.payload, event.payload_size) if event.payload else b""
+        finally:
+            lib.free(ctypes.c_void_p(event.payload))
+        kind = EVENT_KINDS.get(event.kind, "unknown")
+        return Event(kind, event.rank, event.epoch, decode(event.message), payload)
+
+    def notify(
+        self, payload: Any, ranks: Iterable[int] | None = None, *, timeout: float | None = None
+    ) -> None:
+        """Queue a user event at ranks (None: every other rank). payload is bytes-like or a str."""
+        args = (self._open(), *rank_list(ranks), *value_bytes(payload, "payload"))
+        run(lib.notify, args, timeout)
+
+    def announce_leave(self, reason: str = "") -> None:
+        """Say that this rank will go. It keeps communicating, and the next reform omits it."""
+        check(lib.announce_leave(self._open(), reason_text(reason)))
+
+    def leave(self, reason: str = "") -> None:
+        """Go now: the peers get PeerLeftError with the reason. Finalize is still due."""
+        check(lib.leave(self._open(), reason_text(reason)))
+
+    def abort(self, reason: str = "") -> None:
+        """Fail all that is pending, on every rank. This one stays a member, and may reform."""
+        check(lib.abort(self._open(), reason_text(reason)))
+
+    def agree(self, bits: int, *, force: bool = False, timeout: float | None = None) -> int:
+        """Return the AND of the living members' 64 bits, the same to all. It works when broken."""
+        word = c_uint64(integer(bits, "bits", 0, 2**64 - 1))
+        run(lib.agree, (self._open(), byref(word)), timeout, FORCE if force else 0)
+        return word.value
+
+    def reform(
+        self, min_size: int = 1, *, force: bool = False, timeout: float | None = None
+    ) -> Comm:
+        """Return the next epoch, of the survivors and the waiting joiners, and free this one.
+
+        It waits until there are min_size of them. force goes ahead without a
+        quorum, and waives the promise of one group.
+        """
+        handle = c_uint64()
+        args = (self._open(), integer(min_size, "min_size"), byref(handle))
+        try:
+            run(lib.reform, args, timeout, FORCE if force else 0)
+        finally:
+            if handle.value:  # even if an interrupt hides it, the with block must finalize it
+                self._give_way(Comm(handle, self._lineage))
+        return self._lineage.latest
+
+    def _give_way(self, successor: Comm) -> None:
+        self._fate = f"was replaced by epoch {successor.epoch}: use the one that reform returned"
+        if self._lineage.evicted:  # the signal came too late for this reform
+            self._lineage.evict()
+        with contextlib.suppress(Error):  # the handle is freed whatever it returns
+            self.finalize()
+
+    def split(self, color: int, key: int = 0, *, timeout: float | None = None) -> Comm | None:
+        """Form a part from the ranks of each color, ordered by key and then by rank.
+
+        A negative color gives None. A part needs its own finalize, and cannot agree or reform.
+        """
+        handle = c_uint64()
+        args = (self._open(), integer(color, "color"), integer(key, "key"), byref(handle))
+        try:
+            run(lib.split, args, timeout)
+            return Comm(handle, Lineage()) if handle.value else None
+        except BaseException:
+            if handle.value:
+                lib.finalize(handle, None)
+            raise

@@ -1,0 +1,125 @@
+"""The exceptions: one class for each ``gocomm_status_t``."""
+
+from __future__ import annotations
+
+import builtins
+
+
+class Error(Exception):
+    """The base of gocomm's errors. ``rank`` is the peer at fault, or -1."""
+
+    def __init__(self, message: str = "", rank: int = -1) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+    # KeyError would put quotes round the message.
+    __str__ = Exception.__str__
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument or a setting is wrong. The communicator stays usable."""
+
+
+class WrongTypeError(InvalidArgumentError, TypeError):
+    """An invalid argument that Python's own functions would answer with TypeError."""
+
+
+class NotFoundError(Error, KeyError):
+    """The key, name, message or event is not there."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """The deadline passed. Inside a collective, that breaks the communicator."""
+
+
+class CancelledError(Error):
+    """The call was cancelled. Inside a collective, that breaks the communicator."""
+
+
+class TruncatedError(Error):
+    """A message of ``size`` bytes does not fit. It stays receivable."""
+
+    size: int
+
+
+class BrokenCommError(Error):
+    """No further collective can succeed on this communicator: reform, or finalize."""
+
+
+class PeerUnavailableError(BrokenCommError):
+    """A peer is dead, unreachable or silent."""
+
+
+class PeerRestartedError(BrokenCommError):
+    """A new process has taken a peer's place."""
+
+
+class PeerLeftError(BrokenCommError):
+    """A peer has gone on purpose."""
+
+
+class AbortedError(BrokenCommError):
+    """A rank aborted, or began to reform."""
+
+
+class MismatchError(BrokenCommError):
+    """Ranks made different collective calls."""
+
+
+class ExcludedError(Error):
+    """The job went on without this process."""
+
+
+class NoQuorumError(Error):
+    """Too few members are in touch to decide safely."""
+
+
+class DeniedError(Error):
+    """The job, secret or protocol version is wrong, or the call needs a secret."""
+
+
+class LimitError(Error):
+    """A stated size or count limit was passed."""
+
+
+class UnsupportedError(Error):
+    """This build or machine cannot do that."""
+
+
+class ForkedError(Error):
+    """This process was forked after its parent's first use of gocomm."""
+
+
+class SystemError(Error):
+    """The operating system refused something, or the library could not be loaded."""
+
+
+class InternalError(Error):
+    """A bug in gocomm."""
+
+
+BY_STATUS: dict[int, type[Error]] = dict(
+    enumerate(
+        (
+            InvalidArgumentError,
+            NotFoundError,
+            TimeoutError,
+            CancelledError,
+            TruncatedError,
+            PeerUnavailableError,
+            PeerRestartedError,
+            PeerLeftError,
+            AbortedError,
+            MismatchError,
+            ExcludedError,
+            NoQuorumError,
+            DeniedError,
+            LimitError,
+            UnsupportedError,
+            ForkedError,
+            SystemError,
+            InternalError,
+        ),
+        start=1,
+    )
+)

@@ -1,0 +1,148 @@
+"""The two ways into a job: joining one, and serving its rendezvous."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from ctypes import byref, c_uint64
+
+from gocomm import _sigterm
+from gocomm._arguments import c_string, integer, milliseconds, seconds
+from gocomm._calls import run
+from gocomm._comm import Comm, Lineage
+from gocomm._errors import ForkedError, InvalidArgumentError
+from gocomm._handle import take_ticket
+from gocomm._library import ConfigStruct, check, lib, load
+
+
+def _config(
+    rank: int | None = None,
+    size: int | None = None,
+    timeout: float | None = None,
+    failure_timeout: float | None = None,
+    **texts: object,
+) -> ConfigStruct:
+    """In C, a rank of -1 and a size or time of 0 mean "unset". Here only None does."""
+    if failure_timeout is not None and not seconds(failure_timeout, "failure_timeout"):
+        raise InvalidArgumentError("failure_timeout must be more than 0 seconds")
+    return ConfigStruct(
+        rank=-1 if rank is None else integer(rank, "rank", 0),
+        size=0 if size is None else integer(size, "size", 1),
+        timeout_ms=milliseconds(timeout),
+        failure_timeout_ms=milliseconds(failure_timeout, "failure_timeout"),
+        **{name: c_string(text, name) for name, text in texts.items() if text is not None},
+    )
+
+
+def init(
+    address: str | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    secret: str | None = None,
+    timeout: float | None = None,
+    failure_timeout: float | None = None,
+    transports: str | Sequence[str] | None = None,
+    interface: str | None = None,
+    advertise: str | None = None,
+    ports: str | None = None,
+    log: str | None = None,
+    leave_on_sigterm: bool = False,
+) -> Comm:
+    """Join a job. With no settings at all, that is a job of one.
+
+    A setting left as None comes from its GOCOMM_* variable. address is a ticket
+    or HOST:PORT. timeout bounds this call, and becomes the default of later ones.
+    A process that inits into a running job waits until the members reform.
+
+    With leave_on_sigterm, SIGTERM calls announce_leave and the process runs on,
+    from the return of this call until finalize.
+    """
+    if leave_on_sigterm and not _sigterm.on_main_thread():
+        raise InvalidArgumentError("leave_on_sigterm needs init to be called on the main thread")
+    if isinstance(transports, (list, tuple)) and all(isinstance(t, str) for t in transports):
+        transports = ",".join(transports)
+    config = _config(
+        rank,
+        size,
+        timeout,
+        failure_timeout,
+        address=address,
+        secret=secret,
+        transports=transports,
+        interface=interface,
+        advertise=advertise,
+        ports=ports,
+        log=log,
+    )
+    load()
+    handle, lineage = c_uint64(), Lineage()
+    try:
+        run(lib.init, (byref(config), byref(handle)), timeout)
+        comm = Comm(handle, lineage)
+        if leave_on_sigterm:
+            _sigterm.watch(lineage.evict)
+    except BaseException:
+        if handle.value:  # the job has started, and must not wait for a rank that nobody holds
+            lib.leave(handle, b"interrupted during init")
+            lib.finalize(handle, None)
+            _sigterm.unwatch(lineage.evict)
+        raise
+    return comm
+
+
+class Rendezvous:
+    """Introduces the ranks of a job to each other, from this process, until it is stopped.
+
+    address is a HOST:PORT to listen on; by default the port is a free one. A
+    setting left as None comes from its GOCOMM_* variable.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        address: str | None = None,
+        secret: str | None = None,
+        interface: str | None = None,
+        advertise: str | None = None,
+        ports: str | None = None,
+        log: str | None = None,
+    ) -> None:
+        config = _config(
+            size=size,
+            address=address,
+            secret=secret,
+            interface=interface,
+            advertise=advertise,
+            ports=ports,
+            log=log,
+        )
+        load()
+        self._handle = c_uint64()
+        try:
+            self._ticket = take_ticket(lib.rendezvous_start, byref(config), byref(self._handle))
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def ticket(self) -> str:
+        """The address to give to init. It holds the secret."""
+        return self._ticket
+
+    def stop(self) -> None:
+        """Stop serving. A job that has started goes on. A second call does nothing."""
+        handle, self._handle = self._handle, c_uint64()
+        if handle.value:
+            check(lib.rendezvous_stop(handle))
+
+    def __repr__(self) -> str:
+        return f"<gocomm.Rendezvous {'serving' if self._handle.value else 'stopped'}>"
+
+    def __enter__(self) -> Rendezvous:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with contextlib.suppress(ForkedError):  # it is the parent's to stop
+            self.stop()

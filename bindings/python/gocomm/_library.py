@@ -1,0 +1,164 @@
+"""The header in ctypes: its constants, its structs, and the loading of the library.
+
+No function has ``argtypes``, which would double the cost of a call. A bare
+Python int therefore travels as a C ``int``: callers check its range, and wrap
+whatever is wider (handles, sizes, addresses) in its ctypes type.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from ctypes import c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, ClassVar
+
+from gocomm import _errors
+
+TIMEOUT = 3
+COLLECT, CACHED, NO_WAIT, REFRESH, ON_DEMAND, FORCE = 1, 2, 4, 8, 16, 32
+
+DTYPES = {
+    "int8": 0,
+    "uint8": 1,
+    "int16": 2,
+    "uint16": 3,
+    "int32": 4,
+    "uint32": 5,
+    "int64": 6,
+    "uint64": 7,
+    "float16": 8,
+    "bfloat16": 9,
+    "float32": 10,
+    "float64": 11,
+}
+OPS = {"sum": 0, "prod": 1, "min": 2, "max": 3, "avg": 4, "band": 5, "bor": 6, "bxor": 7}
+EVENT_KINDS = {
+    1: "failed",
+    2: "restarted",
+    3: "leaving",
+    4: "left",
+    5: "joiner",
+    6: "user",
+    7: "overflow",
+}
+
+
+class ErrorStruct(ctypes.Structure):
+    _fields_ = (("status", c_int), ("rank", c_int), ("message", c_char_p))
+
+
+class _Sized(ctypes.Structure):
+    _fields_: ClassVar[Any] = (("struct_size", c_size_t),)
+
+    def __init__(self, **fields: object) -> None:
+        super().__init__(ctypes.sizeof(self), **fields)
+
+
+class OptsStruct(_Sized):
+    _fields_ = (
+        ("flags", c_uint32),
+        ("timeout_ms", c_int64),
+        ("stream", c_void_p),
+        ("request", c_void_p),
+    )
+
+
+class ConfigStruct(_Sized):
+    _fields_ = (
+        ("address", c_char_p),
+        ("rank", c_int),
+        ("size", c_int),
+        ("secret", c_char_p),
+        ("timeout_ms", c_int64),
+        ("failure_timeout_ms", c_int64),
+        ("transports", c_char_p),
+        ("interface", c_char_p),
+        ("advertise", c_char_p),
+        ("ports", c_char_p),
+        ("log", c_char_p),
+    )
+
+
+class PeerStruct(_Sized):
+    _fields_ = (
+        ("member", c_int),
+        ("pid", c_int),
+        ("incarnation", c_uint64),
+        ("host", c_char_p),
+        ("transport", c_char_p),
+    )
+
+
+class EventStruct(_Sized):
+    _fields_ = (
+        ("kind", c_int),
+        ("rank", c_int),
+        ("epoch", c_int64),
+        ("payload", c_void_p),
+        ("payload_size", c_size_t),
+        ("message", c_char * 512),
+    )
+
+
+class MessageStruct(_Sized):
+    _fields_ = (("source", c_int), ("tag", c_int), ("size", c_size_t))
+
+
+_RETURN_INT = """
+    wait test cancel is_pending rendezvous_start rendezvous_stop init finalize rank size ticket
+    put commit fence get publish lookup unpublish check_peer_health peer next_event notify
+    announce_leave leave abort agree reform split send recv probe barrier broadcast reduce
+    allreduce gather gatherv scatter scatterv allgather allgatherv reduce_scatter
+    reduce_scatterv alltoall alltoallv
+"""
+_RETURN_TYPES: dict[str, Any] = {
+    **dict.fromkeys(_RETURN_INT.split(), c_int),
+    "last_error": ctypes.POINTER(ErrorStruct),
+    "status_name": c_char_p,
+    "free": None,
+    "epoch": c_int64,
+}
+
+
+class _Functions:
+    """After ``load``, each ``gocomm_NAME`` is the attribute ``NAME``."""
+
+
+lib: Any = _Functions()
+
+
+def load() -> None:
+    """Load the library, unless that is done."""
+    if vars(lib):
+        return
+    bundled = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib", "libgocomm.so.0")
+    path = os.environ.get("GOCOMM_LIBRARY", "").strip() or bundled
+    try:
+        library = ctypes.CDLL(path)
+        functions = {name: getattr(library, "gocomm_" + name) for name in _RETURN_TYPES}
+    except (OSError, AttributeError) as error:
+        raise _errors.SystemError(
+            f"cannot load the gocomm library: {error}; install the package with pip, "
+            "or set GOCOMM_LIBRARY to the libgocomm.so that make built"
+        ) from None
+    for name, function in functions.items():
+        function.restype = _RETURN_TYPES[name]
+    vars(lib).update(functions)
+
+
+def decode(text: bytes | None) -> str:
+    return (text or b"").decode(errors="replace")
+
+
+def failure(status: int) -> _errors.Error:
+    """The exception for a status that this thread has just been given."""
+    kind = _errors.BY_STATUS.get(status, _errors.Error)
+    last = lib.last_error().contents
+    if last.status != status:  # a signal handler has made another call in between
+        return kind(decode(lib.status_name(status)))
+    return kind(decode(last.message), last.rank)
+
+
+def check(status: int) -> None:
+    if status:
+        raise failure(status)

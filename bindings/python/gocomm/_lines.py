@@ -1,0 +1,130 @@
+"""Runs the receives that take several calls, in the background and in order.
+
+A receive without ``out`` learns the size and then asks again, which would cost
+it its place among the library's receives. So while one is pending as a request,
+later receives with the same source and tag stand in a line behind it. One
+thread serves each line, and ends with it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from gocomm import _errors
+from gocomm._arguments import seconds
+from gocomm._calls import Arguments, Function, Request, start
+from gocomm._handle import Handle
+
+Runner = Callable[[Function, Arguments, "float | None"], None]
+
+
+class Deadline:
+    """One timeout, spread over several calls."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._end = None if timeout is None else time.monotonic() + seconds(timeout)
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(0, self._end - time.monotonic())
+
+
+def _refuse_if_forked(pid: int) -> None:
+    if os.getpid() != pid:
+        raise _errors.ForkedError("recv failed: the communicator belongs to the parent process")
+
+
+class Receive:
+    """A receive in a line. work does it, making its calls through the runner it is given."""
+
+    def __init__(self, comm: Handle, work: Callable[[Runner], Any], deadline: Deadline) -> None:
+        self._comm, self._deadline, self._pid = comm, deadline, os.getpid()
+        self._work = [work]  # whoever pops this ends the receive
+        self._ended = threading.Event()
+        self._request: Request | None = None
+        self._cancelled = False
+        self._result: object = None
+        self._error: Exception | None = None
+
+    def _claim(self) -> Callable[[Runner], Any] | None:
+        try:
+            return self._work.pop()
+        except IndexError:
+            return None
+
+    def serve(self) -> None:
+        if work := self._claim():
+            try:
+                self._result = work(self._run)
+            except Exception as error:
+                self._error = error
+            self._ended.set()
+
+    def _run(self, function: Function, args: Arguments, timeout: float | None) -> None:
+        if self._cancelled:
+            raise _errors.CancelledError("recv was cancelled")
+        try:
+            request = self._request = start(function, args, timeout)
+        except _errors.InvalidArgumentError:
+            if self._comm._handle:
+                raise
+            raise _errors.CancelledError("recv was cancelled by finalize") from None
+        if self._cancelled:
+            request.cancel()
+        request.wait()
+
+    def _end_in_line(self, error: _errors.Error) -> None:
+        if self._claim():
+            self._error = error
+            self._ended.set()
+
+    def advance(self, patience: float) -> bool:
+        _refuse_if_forked(self._pid)
+        if not self._ended.wait(patience) and self._deadline.left() == 0:
+            self._end_in_line(_errors.TimeoutError("recv timed out behind an earlier receive"))
+        return self._ended.is_set()
+
+    def outcome(self) -> Any:
+        if self._error:
+            raise self._error
+        return self._result
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._end_in_line(_errors.CancelledError("recv was cancelled"))
+        if request := self._request:
+            request.cancel()
+
+    def drop(self) -> None:
+        """Its line sees it through."""
+
+
+class Lines:
+    """The lines of one communicator."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[tuple[int, int], deque[Receive]] = {}  # by source and tag
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def join(self, key: tuple[int, int], receive: Receive) -> None:
+        _refuse_if_forked(self._pid)
+        with self._lock:
+            line = self.waiting.get(key)
+            if line is None:
+                line = deque()
+                threading.Thread(None, self._serve, "gocomm-recv", (key, line), daemon=True).start()
+                self.waiting[key] = line
+            line.append(receive)
+
+    def _serve(self, key: tuple[int, int], line: deque[Receive]) -> None:
+        while True:
+            with self._lock:
+                if not line:
+                    if self.waiting.get(key) is line:
+                        del self.waiting[key]
+                    return
+            line.popleft().serve()

@@ -1,0 +1,45 @@
+import contextlib
+import os
+
+import pytest
+
+import gocomm
+from ranks import DEADLINE, Job
+
+# Tests run in directories of their own, and take no job settings from outside.
+for name in [name for name in os.environ if name.startswith("GOCOMM_")]:
+    if name == "GOCOMM_LIBRARY":
+        os.environ[name] = os.path.abspath(os.environ[name])
+    elif name != "GOCOMM_LOG":
+        del os.environ[name]
+for name in ("PATH", "PYTHONPATH"):
+    if name in os.environ:
+        os.environ[name] = os.pathsep.join(map(os.path.abspath, os.environ[name].split(os.pathsep)))
+os.environ["GOCOMM_INTERFACE"] = "lo"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def job():
+    """For what does not depend on the data path."""
+    with contextlib.closing(Job("shm,tcp")) as made:
+        yield made
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def data_job(request):
+    """Runs the test over each data path."""
+    with contextlib.closing(Job(request.param)) as made:
+        yield made
+
+
+@pytest.fixture
+def comm():
+    """A job of one, in the test's own process."""
+    with gocomm.init(timeout=DEADLINE) as alone:
+        yield alone

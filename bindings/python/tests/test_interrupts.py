@@ -1,0 +1,238 @@
+"""Ctrl-C, other signal handlers, and forks."""
+
+import contextlib
+import gc
+import itertools
+import os
+import signal
+import statistics
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import gocomm
+from gocomm import _calls
+from ranks import post, reach, results
+
+
+def interrupt(call):
+    """Send SIGINT to a blocked call, and return the seconds that it took to notice."""
+    sent = []
+
+    def send():
+        sent.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Timer(0.13, send).start()
+    with pytest.raises(KeyboardInterrupt):
+        call()
+    return time.monotonic() - sent[0]
+
+
+def pending():
+    return _calls._live - set(_calls._idle)
+
+
+# The calls would block for 30 s. This bound leaves room for a starved machine;
+# the promised 0.2 s is asserted on a median.
+PROMPT = 3
+
+
+def test_ctrl_c_in_calls_that_break_nothing(data_job):
+    def rank(comm):
+        if comm.rank == 0:
+            request = comm.recv(1, 5, bytearray(1), async_op=True)
+            calls = [
+                lambda: comm.get(1, "never"),
+                lambda: comm.lookup("never"),
+                lambda: comm.recv(1),
+                lambda: comm.recv(1, out=np.zeros(1)),
+                lambda: comm.probe(1),
+                comm.next_event,
+                request.wait,
+            ]
+            delays = [interrupt(call) for call in calls]
+            assert statistics.median(delays) < 0.2
+            assert max(delays) < PROMPT
+            comm.barrier()
+            assert (comm.recv(1), request.wait()) == (b"a", b"b")
+            assert not pending()
+        else:
+            comm.barrier()
+            comm.send(b"a", 0)
+            comm.send(b"b", 0, 5)
+
+    data_job.run(2, rank)
+
+
+@pytest.mark.parametrize("name", ["allreduce", "fence", "split", "agree", "reform", "finalize"])
+def test_ctrl_c_in_calls_that_need_everyone(job, name):
+    def rank(comm):
+        if comm.rank == 1:
+            reach("interrupted")
+            return comm.leave()
+        args = {"allreduce": [np.ones(1 << 18)], "split": [0], "agree": [1]}.get(name, [])
+        assert interrupt(lambda: getattr(comm, name)(*args)) < PROMPT
+        assert not pending()
+        return post("interrupted")
+
+    job.run(2, rank)
+
+
+def test_ctrl_c_in_init_frees_the_slot(job):
+    settings = job.meet(2)
+
+    def impatient():
+        assert interrupt(lambda: gocomm.init(rank=0, **settings)) < PROMPT
+        post("interrupted")
+        with gocomm.init(rank=0, **settings) as comm:
+            return comm.allreduce(b"\1")
+
+    first = job.spawn(impatient)
+    reach("interrupted")
+    assert results([first, job.add(1, lambda comm: comm.allreduce(b"\1"))]) == [b"\2"] * 2
+
+
+def test_a_collective_that_is_interrupted_fails_on_the_others(data_job):
+    def rank(comm):
+        if comm.rank == 0:
+            interrupt(comm.barrier)
+            post("interrupted")
+            return reach("failed")
+        reach("interrupted")
+        with pytest.raises(gocomm.BrokenCommError, match="rank 0"):
+            while True:
+                comm.barrier()
+        return post("failed")
+
+    data_job.run(2, rank)
+
+
+@contextlib.contextmanager
+def interrupt_at(step):
+    """Raise KeyboardInterrupt at the package's step'th line, call or return. Yields [] if none."""
+    steps, raised = itertools.count(), []
+
+    def trace(frame, event, _):
+        if (
+            not frame.f_globals["__name__"].startswith("gocomm")
+            or frame.f_code.co_name == "__del__"
+        ):
+            return None
+        if event != "exception" and next(steps) == step:
+            raised.append(step)
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield raised
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_an_interrupt_at_any_line_loses_no_request(job, async_op):
+    def rank(comm):
+        for step in itertools.count():
+            with interrupt_at(step) as raised, contextlib.suppress(gocomm.TimeoutError):
+                request = comm.recv(0, out=bytearray(1), timeout=0.002, async_op=async_op)
+                request.wait()
+            request = None
+            gc.collect(0)
+            while _calls._dropped:
+                comm.barrier()
+            assert not [call for call in pending() if call.held], step
+            if not raised:
+                break
+        return step
+
+    assert job.run(1, rank)[0] > 50
+
+
+def test_an_interrupt_at_any_line_of_a_wait_loses_no_result(job):
+    def rank(comm):
+        for step in itertools.count():
+            request = comm.recv(0, out=np.zeros(4, ">u2")[::2], async_op=True)
+            comm.send(np.array([step, 7], "u2"), 0)
+            with interrupt_at(step) as raised:
+                request.wait()
+            assert request.wait().tolist() == [step, 7]
+            if not raised:
+                break
+        return step
+
+    assert job.run(1, rank)[0] > 20
+
+
+def test_a_signal_handler_may_communicate_inside_a_blocked_call(job):
+    def rank(comm):
+        signal.signal(signal.SIGALRM, lambda *_: comm.send(comm.allreduce(b"nested"), 0))
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        return comm.recv(0)
+
+    assert job.run(1, rank) == [b"nested"]
+
+
+def in_child(function):
+    """Fork, and return the child's exit code: 0 if function returned."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            function()
+            os._exit(0)
+        finally:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def test_a_fork_after_import_works(job):
+    def use():
+        with gocomm.init() as comm:
+            assert comm.allreduce(b"\1") == b"\1"
+
+    assert job.spawn(lambda: (in_child(use), use())).result() == (0, None)
+
+
+def test_a_fork_after_init_is_refused_and_harms_nobody(data_job):
+    def rank(comm):
+        x, other = np.ones(2), 1 - comm.rank
+        comm.allreduce(x)
+        requests = [
+            comm.recv(other, 1, async_op=True),
+            comm.recv(other, 2, x.copy(), async_op=True),
+        ]
+
+        def child():
+            for call in (
+                gocomm.init,
+                gocomm.Rendezvous,
+                comm.commit,
+                lambda: comm.allreduce(x),
+                lambda: comm.barrier(async_op=True),
+                lambda: comm.recv(other, 1),
+                *[request.wait for request in requests],
+            ):
+                with pytest.raises(gocomm.ForkedError):
+                    call()
+            with comm:
+                pass
+
+        assert in_child(child) == 0
+        comm.send(b"one", other, 1)
+        comm.send(x, other, 2)
+        return requests[0].wait(), requests[1].wait().tolist(), comm.allreduce(x).tolist()
+
+    assert data_job.run(2, rank) == [(b"one", [1, 1], [2, 2])] * 2
+
+
+def test_a_forked_child_dies_of_sigterm_as_usual(job):
+    def rank(_):
+        return in_child(lambda: signal.raise_signal(signal.SIGTERM))
+
+    assert job.run(1, rank, leave_on_sigterm=True) == [-signal.SIGTERM]
