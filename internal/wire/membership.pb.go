@@ -947,15 +947,17 @@ func (x *Renaming) GetNames() [][]byte {
 // Proposal travels down the tree: an outcome of agree, or the difference between
 // this view and the next.
 type Proposal struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Reform        bool                   `protobuf:"varint,1,opt,name=reform,proto3" json:"reform,omitempty"`
-	Round         uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
-	Ballot        uint32                 `protobuf:"varint,3,opt,name=ballot,proto3" json:"ballot,omitempty"`
-	Zeros         uint64                 `protobuf:"fixed64,4,opt,name=zeros,proto3" json:"zeros,omitempty"`
-	Reformer      uint32                 `protobuf:"varint,5,opt,name=reformer,proto3" json:"reformer,omitempty"`
-	Omitted       []uint64               `protobuf:"fixed64,6,rep,packed,name=omitted,proto3" json:"omitted,omitempty"`
-	Renamings     []*Renaming            `protobuf:"bytes,7,rep,name=renamings,proto3" json:"renamings,omitempty"`
-	Joiners       []*Member              `protobuf:"bytes,8,rep,name=joiners,proto3" json:"joiners,omitempty"` // with their slots
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Reform    bool                   `protobuf:"varint,1,opt,name=reform,proto3" json:"reform,omitempty"`
+	Round     uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	Ballot    uint32                 `protobuf:"varint,3,opt,name=ballot,proto3" json:"ballot,omitempty"`
+	Zeros     uint64                 `protobuf:"fixed64,4,opt,name=zeros,proto3" json:"zeros,omitempty"`
+	Reformer  uint32                 `protobuf:"varint,5,opt,name=reformer,proto3" json:"reformer,omitempty"`
+	Omitted   []uint64               `protobuf:"fixed64,6,rep,packed,name=omitted,proto3" json:"omitted,omitempty"`
+	Renamings []*Renaming            `protobuf:"bytes,7,rep,name=renamings,proto3" json:"renamings,omitempty"`
+	Joiners   []*Member              `protobuf:"bytes,8,rep,name=joiners,proto3" json:"joiners,omitempty"` // with their slots
+	// Why the omitted are gone, for a member that the news has not reached yet.
+	Verdicts      []*Verdict `protobuf:"bytes,9,rep,name=verdicts,proto3" json:"verdicts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1042,6 +1044,13 @@ func (x *Proposal) GetRenamings() []*Renaming {
 func (x *Proposal) GetJoiners() []*Member {
 	if x != nil {
 		return x.Joiners
+	}
+	return nil
+}
+
+func (x *Proposal) GetVerdicts() []*Verdict {
+	if x != nil {
+		return x.Verdicts
 	}
 	return nil
 }
@@ -1259,7 +1268,7 @@ const file_internal_wire_membership_proto_rawDesc = "" +
 	"\trenamings\x18\f \x03(\v2\x15.gocomm.wire.RenamingR\trenamings\"4\n" +
 	"\bRenaming\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x14\n" +
-	"\x05names\x18\x02 \x03(\fR\x05names\"\x80\x02\n" +
+	"\x05names\x18\x02 \x03(\fR\x05names\"\xb2\x02\n" +
 	"\bProposal\x12\x16\n" +
 	"\x06reform\x18\x01 \x01(\bR\x06reform\x12\x14\n" +
 	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x16\n" +
@@ -1268,7 +1277,8 @@ const file_internal_wire_membership_proto_rawDesc = "" +
 	"\breformer\x18\x05 \x01(\rR\breformer\x12\x18\n" +
 	"\aomitted\x18\x06 \x03(\x06R\aomitted\x123\n" +
 	"\trenamings\x18\a \x03(\v2\x15.gocomm.wire.RenamingR\trenamings\x12-\n" +
-	"\ajoiners\x18\b \x03(\v2\x13.gocomm.wire.MemberR\ajoiners\"P\n" +
+	"\ajoiners\x18\b \x03(\v2\x13.gocomm.wire.MemberR\ajoiners\x120\n" +
+	"\bverdicts\x18\t \x03(\v2\x14.gocomm.wire.VerdictR\bverdicts\"P\n" +
 	"\x06Holdup\x12\x16\n" +
 	"\x06reform\x18\x01 \x01(\bR\x06reform\x12\x14\n" +
 	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x18\n" +
@@ -1335,13 +1345,14 @@ var file_internal_wire_membership_proto_depIdxs = []int32{
 	9,  // 20: gocomm.wire.Tally.renamings:type_name -> gocomm.wire.Renaming
 	9,  // 21: gocomm.wire.Proposal.renamings:type_name -> gocomm.wire.Renaming
 	14, // 22: gocomm.wire.Proposal.joiners:type_name -> gocomm.wire.Member
-	5,  // 23: gocomm.wire.Dismissal.verdict:type_name -> gocomm.wire.Verdict
-	10, // 24: gocomm.wire.Dismissal.agreed:type_name -> gocomm.wire.Proposal
-	25, // [25:25] is the sub-list for method output_type
-	25, // [25:25] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	5,  // 23: gocomm.wire.Proposal.verdicts:type_name -> gocomm.wire.Verdict
+	5,  // 24: gocomm.wire.Dismissal.verdict:type_name -> gocomm.wire.Verdict
+	10, // 25: gocomm.wire.Dismissal.agreed:type_name -> gocomm.wire.Proposal
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_membership_proto_init() }

@@ -171,6 +171,7 @@ func (m *Machine) propose(a *agreement, tally *wire.Tally) {
 	case old != nil:
 		proposal.Zeros, proposal.Reformer = old.Zeros, old.Reformer
 		proposal.Omitted, proposal.Renamings, proposal.Joiners = old.Omitted, old.Renamings, old.Joiners
+		proposal.Verdicts = old.Verdicts
 	case !a.reform:
 		proposal.Zeros, proposal.Reformer = tally.Zeros, tally.Reformer
 	case m.nextSize() < int(tally.MinSize):
@@ -178,6 +179,7 @@ func (m *Machine) propose(a *agreement, tally *wire.Tally) {
 	default:
 		out := m.tree(a).out
 		proposal.Omitted, proposal.Renamings, proposal.Joiners = out, tally.Renamings, m.seatApplicants(out)
+		proposal.Verdicts = m.verdicts()
 	}
 	a.accepted, a.forced = proposal, !tally.Cautious
 }

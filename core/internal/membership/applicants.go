@@ -14,6 +14,7 @@ import (
 type applicant struct {
 	fact   *wire.Applicant
 	direct bool // it applied to this member
+	told   bool // the application has had its event
 	// stale: it was withdrawn before this epoch. The record only stops late news from reviving it.
 	stale bool
 }
@@ -95,12 +96,13 @@ func (m *Machine) learnApplicant(fact *wire.Applicant, from int) {
 		}
 		a = &applicant{}
 		m.applicants = append(m.applicants, a)
-		if !fact.Withdrawn {
-			m.event(Joiner, -1, describeJoiner(joiner))
-		}
 	}
 	if m.exits[joiner.Incarnation] != nil && !fact.Withdrawn {
 		fact, from = withdrawn(fact), local
+	}
+	if !fact.Withdrawn && !a.told {
+		a.told = true
+		m.event(Joiner, -1, describeJoiner(joiner))
 	}
 	a.fact, a.stale, a.direct, m.rewire = fact, false, a.direct && !fact.Withdrawn, true
 	news := m.fresh.add(from)
@@ -201,6 +203,7 @@ func (m *Machine) carryApplicants() {
 		return a.stale || m.rankOf(a.fact.Member.Incarnation) >= 0
 	})
 	for _, a := range m.applicants {
-		a.stale = a.fact.Withdrawn
+		// If one that was struck off comes back, the job must hear that another reform is due.
+		a.stale, a.told = a.fact.Withdrawn, !a.fact.Withdrawn
 	}
 }

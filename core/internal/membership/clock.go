@@ -16,6 +16,7 @@ type clock struct {
 	now   time.Duration
 	wake  time.Duration // when the next tick is due
 	awake time.Duration
+	slept time.Duration // all that awake leaves out
 	// Until this awake time, a long stall of our own explains whatever went wrong.
 	dazedUntil time.Duration
 	nextBeat   time.Duration
@@ -45,7 +46,7 @@ func (c *clock) advance(now time.Duration) {
 	now = max(now, c.now)
 	late := max(0, now-c.wake)
 	c.awake += now - c.now - late
-	c.now = now
+	c.now, c.slept = now, c.slept+late
 	if late >= c.timeout/2 {
 		c.dazedUntil = c.awake + 2*c.timeout
 	}

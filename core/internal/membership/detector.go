@@ -57,7 +57,7 @@ func (m *Machine) exited(incarnation uint64, how string, restarted bool) {
 	}
 	e := m.exits[incarnation]
 	if e == nil {
-		e = &exit{at: m.awake, proof: m.view != nil && m.inTouch()}
+		e = &exit{at: m.awake, proof: m.inTouch()}
 		m.exits[incarnation] = e
 	}
 	if e.how == "" {
@@ -216,13 +216,19 @@ func (m *Machine) detect() {
 }
 
 func (m *Machine) needsPing(w *watch) bool {
-	if m.awake-w.pinged >= m.interval() {
+	if m.awake-w.pinged >= m.interval()-m.beat()/2 {
 		return true
 	}
 	return w.pinged < m.awake && (w.down || w.asked == 0 && w.lease-m.now < m.timeout/2)
 }
 
 func (m *Machine) accuse(w *watch) {
+	if m.slept-m.beat() >= w.slept && w.refusedAt == 0 && m.exits[w.peer.Incarnation] == nil {
+		// This process was starved meanwhile, and the answer may be waiting to be read. Ask once more.
+		w.deadline, w.slept = m.awake+m.interval(), never
+		m.ping(w)
+		return
+	}
 	if w.rank < 0 {
 		m.loseOutsider(w.peer.Incarnation)
 		return
@@ -241,6 +247,7 @@ func (m *Machine) accuse(w *watch) {
 		verdict.How = fmt.Sprintf("no answer to rank %d for %v; it is frozen or cut off", m.rank, m.timeout)
 	}
 	m.learn(verdict, local)
+	m.forget(w.peer.Incarnation)
 }
 
 // loseOutsider gives up on a joiner, or on a joiner's contact. Either can be tried again.

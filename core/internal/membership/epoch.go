@@ -19,11 +19,8 @@ func (m *Machine) Found(view *wire.View) bool {
 	if m.view != nil || m.ended != nil || !m.holdsUs(view) {
 		return false
 	}
-	lease := m.now + m.timeout/2
-	if m.dazed() {
-		lease = -never
-	}
-	m.install(view, lease)
+	m.attempt = 0
+	m.install(view, m.firstLease())
 	return true
 }
 
@@ -49,6 +46,11 @@ func (m *Machine) conclude(decided *wire.Proposal, from int) {
 	next := nextView(m.view, decided)
 	if !m.holdsUs(next) {
 		return
+	}
+	for _, verdict := range decided.Verdicts {
+		if omitted.has(int(verdict.GetRank())) {
+			m.learn(verdict, from)
+		}
 	}
 	var told rankSet
 	for _, w := range m.watches.list {
@@ -106,14 +108,14 @@ func (m *Machine) catchUp(view *wire.View) {
 
 // carriedLease is what the new neighbours inherit from the old ones that are still members.
 func (m *Machine) carriedLease(next *wire.View) time.Duration {
+	if m.view == nil {
+		return m.firstLease()
+	}
 	lease := m.now + m.interval()
 	for _, w := range m.watches.list {
-		if m.view == nil || w.rank >= 0 && rankOfMember(next, w.peer) >= 0 {
+		if w.rank >= 0 && rankOfMember(next, w.peer) >= 0 {
 			lease = min(lease, w.lease)
 		}
-	}
-	if m.view == nil && !slices.ContainsFunc(m.watches.list, func(w *watch) bool { return w.answered }) {
-		return -never
 	}
 	return lease
 }

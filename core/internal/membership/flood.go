@@ -64,10 +64,7 @@ func (m *Machine) wrap(news *wire.News) *wire.Membership {
 
 // facts is all that this member would have others know.
 func (m *Machine) facts() *wire.News {
-	news := &wire.News{Causes: slices.Clone(m.causes), Agreements: m.opened, Agreed: m.agreed}
-	for rank := range m.gone.all() {
-		news.Verdicts = append(news.Verdicts, m.fates[rank].verdict)
-	}
+	news := &wire.News{Causes: slices.Clone(m.causes), Verdicts: m.verdicts(), Agreements: m.opened, Agreed: m.agreed}
 	for rank := range m.leavers.all() {
 		news.Intents = append(news.Intents, m.intents[rank])
 	}

@@ -12,6 +12,9 @@ import (
 
 // lease is on the host's clock.
 func (m *Machine) lease() time.Duration {
+	if m.view == nil {
+		return m.firstLease()
+	}
 	lease := never
 	for _, w := range m.watches.list {
 		if e := m.exits[w.peer.Incarnation]; w.rank >= 0 && (e == nil || !e.proof) {
@@ -21,6 +24,21 @@ func (m *Machine) lease() time.Duration {
 	for _, f := range m.fates {
 		if !f.verdict.Proof {
 			lease = min(lease, f.lease)
+		}
+	}
+	return lease
+}
+
+// firstLease is that of a process with no view yet. Nobody watches a founder before
+// the view is handed out. A joiner may be admitted, and given up, at any time.
+func (m *Machine) firstLease() time.Duration {
+	if m.attempt == 0 && !m.dazed() {
+		return m.now + m.timeout/2
+	}
+	lease := -never
+	for _, w := range m.watches.list {
+		if w.answered {
+			lease = max(lease, min(w.lease, m.now+m.interval()))
 		}
 	}
 	return lease

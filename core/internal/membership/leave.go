@@ -55,6 +55,9 @@ func (m *Machine) Leave(reason string, progress Progress) *wire.Membership {
 		m.end(status.Errorf(status.Cancelled, "this process has left"))
 		return m.stamp(&wire.Membership{})
 	}
+	if m.parting != nil {
+		return m.parting
+	}
 	farewell := m.farewell(reason)
 	err := m.describe(m.rank, farewell)
 	if m.ended != nil {
@@ -62,9 +65,9 @@ func (m *Machine) Leave(reason string, progress Progress) *wire.Membership {
 		return m.wrap(&wire.News{Farewell: farewell, Causes: []*wire.Cause{causeOf(err, progress)}})
 	}
 	m.merge(causeOf(err, progress), local)
-	message := m.depart(farewell)
+	m.depart(farewell)
 	m.end(err)
-	return message
+	return m.parting
 }
 
 func causeOf(err *status.Error, progress Progress) *wire.Cause {
@@ -83,16 +86,15 @@ func (m *Machine) farewell(reason string) *wire.Verdict {
 
 // depart sends the farewell with all that is known, so that no peer takes this
 // member for the first cause if it was not.
-func (m *Machine) depart(farewell *wire.Verdict) *wire.Membership {
+func (m *Machine) depart(farewell *wire.Verdict) {
 	news := m.facts()
 	news.Farewell = farewell
-	message := m.wrap(news)
+	m.parting = m.wrap(news)
 	for _, w := range m.watches.list {
 		if w.neighbour {
-			m.host.Send(w.peer, message)
+			m.host.Send(w.peer, m.parting)
 		}
 	}
-	return message
 }
 
 // receiveFarewell takes all of a leaver's news but its accusations, which it can no longer confirm.

@@ -96,7 +96,8 @@ type Machine struct {
 	launcher   bool
 	finalizing bool
 	evicted    bool
-	ended      *status.Error // why this process is no member any more
+	ended      *status.Error    // why this process is no member any more
+	parting    *wire.Membership // its farewell, for whoever has missed that
 
 	// The two rules that safety rests on. The simulator weakens them, to show that it would notice.
 	quorum  func(electorate) *status.Error
@@ -187,6 +188,9 @@ func (m *Machine) receive(from uint64, message *wire.Membership) {
 		return
 	}
 	if m.ended != nil {
+		if m.parting != nil && message.GetPing() != nil {
+			m.host.Send(caller(from), m.parting)
+		}
 		return
 	}
 	if w := m.watches.find(from); w != nil {

@@ -29,6 +29,7 @@ type schedule struct {
 	murky bool
 	// exitsOnly: nobody is gone without proof, so any survivor must be able to go on.
 	exitsOnly bool
+	promised  bool // a quorum stayed connected, so success was checked
 }
 
 func newSchedule(seed uint64, weaken func(*Machine), trace func(string, ...any)) *schedule {
@@ -249,12 +250,10 @@ func (s *schedule) checkProgress() {
 			return
 		}
 	}
+	s.promised = true
 	for _, p := range s.procs {
-		if p.hurt && p.excluded == nil || p.view == nil || p.leaving != nil {
-			continue
-		}
 		switch {
-		case p.hurt && (!p.left || !s.exitsOnly):
+		case p.hurt || p.view == nil:
 		case p.excluded != nil:
 			s.failf("%v did nothing wrong, but: %v", p, p.excluded)
 		case p.view.Epoch != last.Epoch || p.cause(0) != nil:
@@ -275,15 +274,22 @@ func TestSimulatedSchedules(t *testing.T) {
 		require.Empty(t, newSchedule(uint64(*oneSeed), nil, t.Logf).play())
 		return
 	}
-	shards := runtime.GOMAXPROCS(0)
+	shards := min(runtime.GOMAXPROCS(0), 4)
 	for shard := range shards {
 		t.Run(fmt.Sprint("shard ", shard), func(t *testing.T) {
 			t.Parallel()
+			played, promised := 0, 0
 			for seed := shard; seed < scheduleCount(); seed += shards {
-				if faults := newSchedule(uint64(seed), nil, nil).play(); len(faults) > 0 {
+				s := newSchedule(uint64(seed), nil, nil)
+				if faults := s.play(); len(faults) > 0 {
 					t.Errorf("-seed %d: %s", seed, faults[0])
 				}
+				if played++; s.promised {
+					promised++
+				}
 			}
+			t.Logf("%d schedules; a quorum stayed connected in %d", played, promised)
+			require.Greater(t, promised, played/4)
 		})
 	}
 }

@@ -31,9 +31,10 @@ type world struct {
 	weaken   func(*Machine)
 	trace    func(format string, args ...any)
 
-	views  map[int64]*wire.View
-	agreed map[[2]uint64]uint64 // by epoch and round
-	faults []string             // the checks that failed
+	views   map[int64]*wire.View
+	agreed  map[[2]uint64]uint64 // by epoch and round
+	lawless bool                 // peers send nonsense, so views and bits may differ
+	faults  []string             // the checks that failed
 }
 
 // cut blocks one direction, or both.
@@ -168,8 +169,6 @@ func (w *world) dial(out *pipe) {
 	case out.closed:
 	case w.blocked(from, to) || w.blocked(to, from):
 		w.stalled = append(w.stalled, retry)
-	case from.frozen:
-		from.backlog = append(from.backlog, retry)
 	case to.frozen:
 		to.backlog = append(to.backlog, retry)
 	case to.dead:

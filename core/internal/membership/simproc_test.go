@@ -25,7 +25,6 @@ type proc struct {
 	tickAt   time.Duration
 	frozen   bool
 	dead     bool
-	left     bool
 	hurt     bool // a fault was aimed at it
 	backlog  []func()
 
@@ -205,10 +204,7 @@ func (p *proc) see(dead *proc) {
 }
 
 func (p *proc) leave() {
-	p.input(func() {
-		p.left = true
-		p.exit(p.Leave("done", Progress{}))
-	})
+	p.input(func() { p.exit(p.Leave("done", Progress{})) })
 }
 
 func (p *proc) freeze() {
@@ -217,7 +213,9 @@ func (p *proc) freeze() {
 }
 
 func (p *proc) thaw() {
-	p.world.logf("%v thaws", p)
+	if p.frozen {
+		p.world.logf("%v thaws", p)
+	}
 	for _, f := range p.backlog {
 		p.world.after(p.world.delay(), f)
 	}
@@ -275,7 +273,7 @@ func (p *proc) Installed(view *wire.View) {
 	p.verdicts, p.refusals, p.restless = map[int]*status.Error{}, 0, false
 	first := w.views[view.Epoch]
 	switch {
-	case first == nil:
+	case first == nil || w.lawless:
 		w.views[view.Epoch] = view
 	case !slices.EqualFunc(first.Members, view.Members, func(a, b *wire.Member) bool { return a == b || proto.Equal(a, b) }):
 		w.failf("epoch %d has two views: %v and %v", view.Epoch, w.members(first), w.members(view))
@@ -335,7 +333,7 @@ func (p *proc) Done(result Result) {
 		if p.eager {
 			p.later(0, p.leave)
 		}
-	case result.View == nil:
+	case result.View == nil && !w.lawless:
 		key := [2]uint64{uint64(p.number()), p.agree.round}
 		if first, known := w.agreed[key]; known && first != result.Bits || result.Bits&^p.bits != 0 {
 			w.failf("agree %v gave %v %#x for its %#x, and another %#x", key, p, result.Bits, p.bits, first)

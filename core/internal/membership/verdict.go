@@ -14,6 +14,13 @@ type fate struct {
 	lease   time.Duration // see leaseAfter
 }
 
+func (m *Machine) verdicts() (verdicts []*wire.Verdict) {
+	for rank := range m.gone.all() {
+		verdicts = append(verdicts, m.fates[rank].verdict)
+	}
+	return verdicts
+}
+
 // learn merges a verdict, and passes it on if that changed anything.
 func (m *Machine) learn(verdict *wire.Verdict, from int) {
 	rank := int(verdict.GetRank())
@@ -127,11 +134,8 @@ func because(reason string) string {
 }
 
 func (m *Machine) announce(rank int) {
-	err, kind := m.goneError(rank), Failed
-	if err.Code == status.PeerLeft {
-		kind = Left
-	} else if err.Code == status.PeerRestarted {
-		kind = Restarted
-	}
-	m.event(kind, rank, err.Message)
+	err := m.goneError(rank)
+	m.event(eventKinds[err.Code], rank, err.Message)
 }
+
+var eventKinds = map[status.Code]EventKind{status.PeerUnavailable: Failed, status.PeerRestarted: Restarted, status.PeerLeft: Left}

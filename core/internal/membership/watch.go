@@ -28,6 +28,7 @@ type watch struct {
 	pinged   time.Duration // the last ping
 	asked    time.Duration // the oldest ping since the last pong
 	deadline time.Duration // when silence makes it lost
+	slept    time.Duration // the clock's, at the last pong; never after a reprieve
 	lease    time.Duration // host's clock: until then it cannot have given up on us
 
 	downAt    time.Duration // host's clock: messages may have been lost then
@@ -51,7 +52,7 @@ func (m *Machine) watch(peer *wire.Member, rank int) *watch {
 	if w := m.watches.find(peer.Incarnation); w != nil {
 		return w
 	}
-	w := &watch{peer: peer, rank: rank, deadline: m.awake + m.timeout, lease: m.inheritedLease()}
+	w := &watch{peer: peer, rank: rank, deadline: m.awake + m.timeout, slept: m.slept, lease: m.inheritedLease()}
 	if m.watches.index == nil {
 		m.watches.index = map[uint64]*watch{}
 	}
@@ -118,7 +119,7 @@ func (m *Machine) ponged(from uint64, message *wire.Membership) {
 	if w == nil || sent > m.now {
 		return
 	}
-	w.answered, w.asked, w.deadline = true, 0, m.awake+m.timeout
+	w.answered, w.asked, w.deadline, w.slept = true, 0, m.awake+m.timeout, m.slept
 	w.lease = sent + min(max(0, time.Duration(pong.Patience)), m.timeout)
 	if m.view == nil {
 		m.contactAnswered(w, pong)

@@ -123,12 +123,12 @@ func TestReplacementTakesTheSlot(t *testing.T) {
 	j := newJob(t, patience)
 	nodes := j.found(4)
 	nodes[2].exit(nil)
-	nodes[0].lost(2, status.PeerUnavailable)
+	require.Equal(t, 2, nodes[0].lost(2, status.PeerUnavailable).Rank)
 	replacement := j.start(2)
 	contacts := []*wire.Member{nodes[2].self, nodes[3].self}
 	nodes[2] = replacement
-	each(t, nodes, func(n *node) error {
-		view, err := (*wire.View)(nil), error(nil)
+	each(t, nodes, func(n *node) (err error) {
+		var view *wire.View
 		if n == replacement {
 			view, err = n.Join(j.context(patience), contacts)
 		} else {
