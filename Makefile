@@ -111,8 +111,8 @@ demo: all $(BUILD)/examples/hello $(BUILD)/examples/elastic
 
 test: test-go test-c test-asan test-python
 
-# These two start no goroutine, and the race detector makes them ten times as slow.
-SERIAL_PACKAGES := gocomm/core/internal/reduce gocomm/core/internal/schedule
+# These start no goroutine, and the race detector makes them ten times as slow.
+SERIAL_PACKAGES := $(addprefix gocomm/core/internal/,membership reduce schedule)
 
 test-go:
 	GOCOMM_INTERFACE=lo $(GO) test -race $(filter-out $(SERIAL_PACKAGES),$(shell $(GO) list -e ./...))

@@ -154,8 +154,7 @@ func TestAPanicBecomesInternal(t *testing.T) {
 
 func TestEachFunctionHasANameAndOneBody(t *testing.T) {
 	for i, f := range functions {
-		bodies := []bool{f.plain != nil, f.slow != nil, f.data != nil}
-		assert.Len(t, slices.DeleteFunc(bodies, func(has bool) bool { return !has }), 1, "function %d", i)
+		assert.NotEqual(t, f.plain == nil, f.waits == nil, "function %d", i)
 		assert.NotEmpty(t, f.name, "function %d", i)
 	}
 }

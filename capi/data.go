@@ -14,37 +14,28 @@ import (
 
 // This file is the hot path: nothing in it allocates, but for a fence's ranks and a split's part.
 
-func doData(f *function, c *call, o options) error {
+// transfer does or starts a call that a core.Call describes: a message, a collective, a fence or a split.
+func transfer(c *call, o options) (r request, err error) {
 	comm, err := c.communicator()
 	if err != nil {
-		return err
+		return r, err
 	}
-	out, err := c.outputs()
+	var described core.Call
+	if r.out, err = c.outputs(); err == nil {
+		err = c.describe(&described, comm.Comm, o.flags)
+	}
 	if err != nil {
-		return err
+		return r, err
 	}
-	described, err := f.data(c, comm.Comm, o.flags)
-	if err != nil {
-		return err
+	if o.timeout != 0 {
+		described = described.Within(o.timeout)
 	}
-	return out.deliver(comm.Do(context.Background(), described.Within(o.timeout)))
-}
-
-func startData(f *function, c *call, o options) (request, error) {
-	comm, err := c.communicator()
-	if err != nil {
-		return request{}, err
+	if o.request == nil {
+		return r, r.out.deliver(comm.Do(context.Background(), described))
 	}
-	out, err := c.outputs()
-	if err != nil {
-		return request{}, err
-	}
-	described, err := f.data(c, comm.Comm, o.flags)
-	if err != nil {
-		return request{}, err
-	}
-	started, err := comm.Start(context.Background(), described.Within(o.timeout))
-	return request{inCore: true, started: started, out: out}, err
+	r.started, err = comm.Start(context.Background(), described)
+	r.inCore = true
+	return r, err
 }
 
 // outputs are where a core.Result goes. Either may be absent.
@@ -75,60 +66,64 @@ func (out outputs) deliver(result core.Result, err error) error {
 	return err
 }
 
-func send(c *call, _ *core.Comm, _ core.Flags) (core.Call, error) {
-	buffer, err := bounded(&c.in, c.count, "buffer")
-	return core.Send(buffer, int(c.rank), int(c.tag)), err
+// describe fills in a Call, which is too large to pass up by value for free.
+func (c *call) describe(to *core.Call, comm *core.Comm, flags core.Flags) (err error) {
+	var buffer []byte
+	switch rank, tag := int(c.rank), int(c.tag); c.function {
+	case C.CALL_SEND:
+		buffer, err = bounded(&c.in, c.count, "buffer")
+		*to = core.Send(buffer, rank, tag)
+	case C.CALL_RECV:
+		buffer, err = bounded(&c.out, c.count, "buffer")
+		*to = core.Recv(buffer, rank, tag)
+	case C.CALL_PROBE:
+		*to = core.Probe(rank, tag, flags)
+	case C.CALL_SPLIT:
+		*to = core.Split(rank, tag)
+	case C.CALL_FENCE:
+		var ranks []int
+		ranks, err = c.ranks()
+		*to = core.Fence(ranks, flags)
+	case C.CALL_GATHERV, C.CALL_SCATTERV, C.CALL_ALLGATHERV, C.CALL_REDUCE_SCATTERV, C.CALL_ALLTOALLV:
+		*to, err = c.describeVarying(comm)
+	default:
+		err = c.describeUniform(to)
+	}
+	return err
 }
 
-func recv(c *call, _ *core.Comm, _ core.Flags) (core.Call, error) {
-	buffer, err := bounded(&c.out, c.count, "buffer")
-	return core.Recv(buffer, int(c.rank), int(c.tag)), err
-}
-
-func probe(c *call, _ *core.Comm, flags core.Flags) (core.Call, error) {
-	return core.Probe(int(c.rank), int(c.tag), flags), nil
-}
-
-func fence(c *call, _ *core.Comm, flags core.Flags) (core.Call, error) {
-	ranks, err := c.ranks()
-	return core.Fence(ranks, flags), err
-}
-
-func split(c *call, _ *core.Comm, _ core.Flags) (core.Call, error) {
-	return core.Split(int(c.rank), int(c.tag)), nil
-}
-
-func barrier(*call, *core.Comm, core.Flags) (core.Call, error) { return core.Barrier(), nil }
-
-// uniform describes the collectives that have one count for all ranks.
-func uniform(c *call, _ *core.Comm, _ core.Flags) (core.Call, error) {
+// describeUniform describes the collectives that have one count for all ranks.
+func (c *call) describeUniform(to *core.Call) error {
 	if c.count > maxBuffer {
-		return core.Call{}, invalid("count is %d, which is more than memory can hold", uint64(c.count))
+		return invalid("count is %d, which is more than memory can hold", uint64(c.count))
 	}
 	in, out, count := endless(&c.in), endless(&c.out), int(c.count)
 	dtype, op, root := core.DType(c.dtype), core.Op(c.op), int(c.rank)
 	switch c.function {
-	case C.CALL_ALLREDUCE:
-		return core.Allreduce(in, out, count, dtype, op), nil
+	case C.CALL_BARRIER:
+		*to = core.Barrier()
 	case C.CALL_BROADCAST:
-		return core.Broadcast(out, count, dtype, root), nil
+		*to = core.Broadcast(out, count, dtype, root)
 	case C.CALL_REDUCE:
-		return core.Reduce(in, out, count, dtype, op, root), nil
+		*to = core.Reduce(in, out, count, dtype, op, root)
+	case C.CALL_ALLREDUCE:
+		*to = core.Allreduce(in, out, count, dtype, op)
 	case C.CALL_GATHER:
-		return core.Gather(in, out, count, dtype, root), nil
+		*to = core.Gather(in, out, count, dtype, root)
 	case C.CALL_SCATTER:
-		return core.Scatter(in, out, count, dtype, root), nil
+		*to = core.Scatter(in, out, count, dtype, root)
 	case C.CALL_ALLGATHER:
-		return core.Allgather(in, out, count, dtype), nil
+		*to = core.Allgather(in, out, count, dtype)
 	case C.CALL_REDUCE_SCATTER:
-		return core.ReduceScatter(in, out, count, dtype, op), nil
-	default:
-		return core.Alltoall(in, out, count, dtype), nil
+		*to = core.ReduceScatter(in, out, count, dtype, op)
+	case C.CALL_ALLTOALL:
+		*to = core.Alltoall(in, out, count, dtype)
 	}
+	return nil
 }
 
-// varying describes the collectives that have a count for each rank.
-func varying(c *call, comm *core.Comm, _ core.Flags) (core.Call, error) {
+// describeVarying describes the collectives that have a count for each rank.
+func (c *call) describeVarying(comm *core.Comm) (core.Call, error) {
 	in, out := endless(&c.in), endless(&c.out)
 	dtype, op, root := core.DType(c.dtype), core.Op(c.op), int(c.rank)
 	if c.function == C.CALL_ALLTOALLV {

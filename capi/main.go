@@ -19,17 +19,15 @@ import (
 // call lies on the C caller's stack, so work that outlives the call must not keep it.
 type call C.struct_gocomm_call
 
-// function is one function of the header. It has one of the three bodies.
+// function is one function of the header. It has one of the two bodies.
 type function struct {
 	name  string
 	flags core.Flags // those that it takes
 
 	// plain never makes a request.
 	plain func(*call, options) error
-	// slow returns its request if the options ask for one. The zero request has succeeded.
-	slow func(*call, options) (request, error)
-	// data describes a call that core can do or start by itself.
-	data func(*call, *core.Comm, core.Flags) (core.Call, error)
+	// waits takes options, and returns its request if they ask for one. The zero request has succeeded.
+	waits func(*call, options) (request, error)
 }
 
 var functions = [C.CALL_COUNT]function{
@@ -43,50 +41,50 @@ var functions = [C.CALL_COUNT]function{
 
 	C.CALL_RENDEZVOUS_START: {name: "rendezvous_start", plain: startRendezvous},
 	C.CALL_RENDEZVOUS_STOP:  {name: "rendezvous_stop", plain: stopRendezvous},
-	C.CALL_INIT:             {name: "init", slow: initialize},
-	C.CALL_FINALIZE:         {name: "finalize", slow: finalize},
+	C.CALL_INIT:             {name: "init", waits: initialize},
+	C.CALL_FINALIZE:         {name: "finalize", waits: finalize},
 	C.CALL_RANK:             {name: "rank", plain: property((*core.Comm).Rank)},
 	C.CALL_SIZE:             {name: "size", plain: property((*core.Comm).Size)},
 	C.CALL_EPOCH:            {name: "epoch", plain: property((*core.Comm).Epoch)},
 	C.CALL_TICKET:           {name: "ticket", plain: ticket},
 
-	C.CALL_PUT:       {name: "put", slow: put, flags: core.OnDemand},
+	C.CALL_PUT:       {name: "put", waits: put, flags: core.OnDemand},
 	C.CALL_COMMIT:    {name: "commit", plain: commit},
-	C.CALL_FENCE:     {name: "fence", data: fence, flags: core.Collect},
-	C.CALL_GET:       {name: "get", slow: get, flags: core.Cached | core.NoWait | core.Refresh},
-	C.CALL_PUBLISH:   {name: "publish", slow: publish},
-	C.CALL_LOOKUP:    {name: "lookup", slow: lookup, flags: core.NoWait},
-	C.CALL_UNPUBLISH: {name: "unpublish", slow: unpublish},
+	C.CALL_FENCE:     {name: "fence", waits: transfer, flags: core.Collect},
+	C.CALL_GET:       {name: "get", waits: get, flags: core.Cached | core.NoWait | core.Refresh},
+	C.CALL_PUBLISH:   {name: "publish", waits: publish},
+	C.CALL_LOOKUP:    {name: "lookup", waits: lookup, flags: core.NoWait},
+	C.CALL_UNPUBLISH: {name: "unpublish", waits: unpublish},
 
-	C.CALL_CHECK_PEER_HEALTH: {name: "check_peer_health", slow: checkPeerHealth},
-	C.CALL_PEER:              {name: "peer", slow: peer, flags: core.Cached},
-	C.CALL_NEXT_EVENT:        {name: "next_event", slow: nextEvent, flags: core.NoWait},
-	C.CALL_NOTIFY:            {name: "notify", slow: notify},
+	C.CALL_CHECK_PEER_HEALTH: {name: "check_peer_health", waits: checkPeerHealth},
+	C.CALL_PEER:              {name: "peer", waits: peer, flags: core.Cached},
+	C.CALL_NEXT_EVENT:        {name: "next_event", waits: nextEvent, flags: core.NoWait},
+	C.CALL_NOTIFY:            {name: "notify", waits: notify},
 	C.CALL_ANNOUNCE_LEAVE:    {name: "announce_leave", plain: withReason((*core.Comm).AnnounceLeave)},
 	C.CALL_LEAVE:             {name: "leave", plain: withReason((*core.Comm).Leave)},
 	C.CALL_ABORT:             {name: "abort", plain: withReason((*core.Comm).Abort)},
-	C.CALL_AGREE:             {name: "agree", slow: agree, flags: core.Force},
-	C.CALL_REFORM:            {name: "reform", slow: reform, flags: core.Force},
-	C.CALL_SPLIT:             {name: "split", data: split},
+	C.CALL_AGREE:             {name: "agree", waits: agree, flags: core.Force},
+	C.CALL_REFORM:            {name: "reform", waits: reform, flags: core.Force},
+	C.CALL_SPLIT:             {name: "split", waits: transfer},
 
-	C.CALL_SEND:  {name: "send", data: send},
-	C.CALL_RECV:  {name: "recv", data: recv},
-	C.CALL_PROBE: {name: "probe", data: probe, flags: core.NoWait},
+	C.CALL_SEND:  {name: "send", waits: transfer},
+	C.CALL_RECV:  {name: "recv", waits: transfer},
+	C.CALL_PROBE: {name: "probe", waits: transfer, flags: core.NoWait},
 
-	C.CALL_BARRIER:         {name: "barrier", data: barrier},
-	C.CALL_BROADCAST:       {name: "broadcast", data: uniform},
-	C.CALL_REDUCE:          {name: "reduce", data: uniform},
-	C.CALL_ALLREDUCE:       {name: "allreduce", data: uniform},
-	C.CALL_GATHER:          {name: "gather", data: uniform},
-	C.CALL_SCATTER:         {name: "scatter", data: uniform},
-	C.CALL_ALLGATHER:       {name: "allgather", data: uniform},
-	C.CALL_REDUCE_SCATTER:  {name: "reduce_scatter", data: uniform},
-	C.CALL_ALLTOALL:        {name: "alltoall", data: uniform},
-	C.CALL_GATHERV:         {name: "gatherv", data: varying},
-	C.CALL_SCATTERV:        {name: "scatterv", data: varying},
-	C.CALL_ALLGATHERV:      {name: "allgatherv", data: varying},
-	C.CALL_REDUCE_SCATTERV: {name: "reduce_scatterv", data: varying},
-	C.CALL_ALLTOALLV:       {name: "alltoallv", data: varying},
+	C.CALL_BARRIER:         {name: "barrier", waits: transfer},
+	C.CALL_BROADCAST:       {name: "broadcast", waits: transfer},
+	C.CALL_REDUCE:          {name: "reduce", waits: transfer},
+	C.CALL_ALLREDUCE:       {name: "allreduce", waits: transfer},
+	C.CALL_GATHER:          {name: "gather", waits: transfer},
+	C.CALL_SCATTER:         {name: "scatter", waits: transfer},
+	C.CALL_ALLGATHER:       {name: "allgather", waits: transfer},
+	C.CALL_REDUCE_SCATTER:  {name: "reduce_scatter", waits: transfer},
+	C.CALL_ALLTOALL:        {name: "alltoall", waits: transfer},
+	C.CALL_GATHERV:         {name: "gatherv", waits: transfer},
+	C.CALL_SCATTERV:        {name: "scatterv", waits: transfer},
+	C.CALL_ALLGATHERV:      {name: "allgatherv", waits: transfer},
+	C.CALL_REDUCE_SCATTERV: {name: "reduce_scatterv", waits: transfer},
+	C.CALL_ALLTOALLV:       {name: "alltoallv", waits: transfer},
 }
 
 //export gocomm_core_call
@@ -110,10 +108,8 @@ func serve(c *call) {
 		err = f.plain(c, o)
 	case o.request != nil:
 		err = start(f, c, o)
-	case f.data != nil:
-		err = doData(f, c, o)
 	default:
-		_, err = f.slow(c, o)
+		_, err = f.waits(c, o)
 	}
 	if err != nil {
 		c.fail(f, err)

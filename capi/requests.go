@@ -32,12 +32,7 @@ func start(f *function, c *call, o options) error {
 	if err != nil {
 		return refusal{err}
 	}
-	var r request
-	if f.data != nil {
-		r, err = startData(f, c, o)
-	} else {
-		r, err = f.slow(c, o)
-	}
+	r, err := f.waits(c, o)
 	if err != nil {
 		if isBadArgument(err) {
 			requests.Discard(h)

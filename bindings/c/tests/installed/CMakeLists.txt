@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.20)
+project(user LANGUAGES C)
+find_package(gocomm 0.1 REQUIRED)
+add_executable(user user.c)
+target_link_libraries(user PRIVATE gocomm::gocomm)

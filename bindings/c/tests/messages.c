@@ -1,0 +1,69 @@
+/* Send, receive and probe. */
+#include "harness.h"
+
+static gocomm_message_t message = GOCOMM_MESSAGE_INIT;
+
+DATA_CASE(sizes_in_order, 2) {
+  enum { LARGEST = 3 << 20 };
+  unsigned char *buffer = before_guard_page(LARGEST);
+  for (size_t bytes = 0; bytes <= LARGEST; bytes = bytes * 3 + 1) {
+    unsigned char *start = buffer + LARGEST - bytes;
+    if (rank == 0) {
+      for (size_t i = 0; i < bytes; i++) start[i] = (unsigned char)((i + bytes) % 251);
+      OK(gocomm_send(comm, start, bytes, 1, 7, NULL));
+    } else {
+      OK(gocomm_recv(comm, start, bytes, 0, 7, &message, NULL));
+      CHECK(message.source == 0 && message.tag == 7 && message.size == bytes);
+      for (size_t i = 0; i < bytes; i++) CHECK(start[i] == (i + bytes) % 251);
+    }
+  }
+}
+
+DATA_CASE(any_source_and_tag, 4) {
+  int seen = 0, sender;
+  OK(gocomm_send(comm, &rank, sizeof rank, 0, 100 + rank, NULL));
+  for (int i = 0; rank == 0 && i < size; i++) {
+    OK(gocomm_recv(comm, &sender, sizeof sender, GOCOMM_ANY_SOURCE, GOCOMM_ANY_TAG, &message, NULL));
+    CHECK(message.source == sender && message.tag == 100 + sender);
+    seen |= 1 << sender;
+  }
+  CHECK(rank != 0 || seen == 15);
+}
+
+DATA_CASE(a_truncated_message_stays, 2) {
+  char text[] = "...........";
+  FAILS(gocomm_probe(comm, 1 - rank, 4, &message, OPTS(.flags = GOCOMM_NO_WAIT)), NOT_FOUND, "");
+  OK(gocomm_send(comm, "0123456789", 10, 1 - rank, 3, NULL));
+  OK(gocomm_probe(comm, GOCOMM_ANY_SOURCE, GOCOMM_ANY_TAG, &message, NULL));
+  CHECK(message.source == 1 - rank && message.tag == 3 && message.size == 10);
+
+  message.size = 0;
+  FAILS(gocomm_recv(comm, text, 4, 1 - rank, 3, &message, NULL), TRUNCATED, "10");
+  CHECK(message.size == 10 && strcmp(text + 4, ".......") == 0);
+  OK(gocomm_recv(comm, text, 11, 1 - rank, 3, NULL, NULL));
+  CHECK(strcmp(text, "0123456789.") == 0);
+  OK(gocomm_barrier(comm, NULL));
+}
+
+DATA_CASE(both_send_before_they_receive, 2) {
+  enum { BYTES = 16 << 20 };
+  char *buffer = memset(before_guard_page(BYTES), rank, BYTES);
+  OK(gocomm_send(comm, buffer, BYTES, 1 - rank, 0, NULL));
+  OK(gocomm_recv(comm, buffer, BYTES, 1 - rank, 0, NULL, NULL));
+  CHECK(buffer[0] == 1 - rank && memcmp(buffer, buffer + 1, BYTES - 1) == 0);
+}
+
+/* The sender touches few of its pages, so only the receiver needs the memory. */
+CASE(more_than_two_gigabytes, 2) {
+  const size_t words = ((size_t)1 << 28) + 1, stride = 1 << 18;
+  uint64_t *buffer = before_guard_page(words * 8);
+  if (rank == 0) {
+    for (size_t i = 0; i < words; i += stride) buffer[i] = i + 1;
+    OK(gocomm_send(comm, buffer, words * 8, 1, 0, NULL));
+  } else {
+    OK(gocomm_recv(comm, buffer, words * 8, 0, 0, &message, NULL));
+    CHECK(message.size == words * 8);
+    for (size_t i = 0; i < words; i += 512) CHECK(buffer[i] == (i % stride ? 0 : i + 1));
+  }
+  expect_usable();
+}
