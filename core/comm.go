@@ -192,6 +192,7 @@ func (c *Comm) awaitFinalizers(ctx context.Context) (passed bool, err error) {
 	ep := c.epoch
 	broken := status.Errorf(status.Aborted, "the communicator is broken")
 	barrier := ep.keys.BeginFinalize()
+	c.node.barrier.Store(barrier)
 	ctx, end := c.begin(ctx, finalizeName, barrier.Awaited, func() *status.Error {
 		if ep.cause != nil || ep.evicted || ep.closed != nil {
 			return broken

@@ -80,6 +80,9 @@ func (j job) finalize() {
 		if j[rank] == nil {
 			return nil
 		}
+		if j[rank].Size() > len(j) { // The others may never finalize.
+			_ = j[rank].Leave("the test is over")
+		}
 		return j[rank].Finalize(ctx)
 	})
 }

@@ -41,6 +41,7 @@ type node struct {
 	current    atomic.Pointer[epoch]
 	ended      atomic.Pointer[status.Error] // why every call fails from now on
 	finalizing atomic.Bool
+	barrier    atomic.Pointer[keys.Fence] // finalize's
 	shutOnce   sync.Once
 
 	mu        sync.Mutex

@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"gocomm/core/internal/endpoint"
 	"gocomm/core/internal/mesh"
@@ -74,7 +75,17 @@ type heldMessage struct {
 	message *wire.Envelope
 }
 
-func (h *handler) Down(down mesh.Down) { h.roster.Down(down) }
+func (h *handler) Down(down mesh.Down) {
+	h.roster.Down(down)
+	// The roster holds nothing against a rank that has passed finalize's barrier,
+	// so the barrier here must not go on waiting for a message that was lost.
+	if barrier := h.barrier.Load(); barrier != nil {
+		ep := h.current.Load()
+		if rank, member := ep.ranks[down.Incarnation]; member && slices.Contains(barrier.Awaited(), rank) {
+			(*observer)(h).Evicted()
+		}
+	}
+}
 
 func (h *handler) Message(from uint64, message *wire.Envelope) {
 	if membership := message.GetMembership(); membership != nil {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"strings"
 	"syscall"
 	"time"
@@ -115,13 +114,12 @@ func (e *Endpoint) Dial(ctx context.Context, addresses []string, purpose handsha
 
 func (e *Endpoint) dial(ctx context.Context, network, address string, purpose handshake.Purpose, wanted uint64) (*Conn, error) {
 	for try := 1; ; try++ {
-		dialed, err := new(net.Dialer).DialContext(ctx, network, address)
+		conn, err := connect(ctx, network, address)
 		if err != nil {
 			return nil, plain(ctx, err)
 		}
-		conn := track(dialed)
 		stop := context.AfterFunc(ctx, conn.close)
-		if dialed.LocalAddr().String() == dialed.RemoteAddr().String() {
+		if conn.LocalAddr().String() == conn.RemoteAddr().String() {
 			err = syscall.ECONNREFUSED // TCP lets a dial to a free local port meet itself.
 		} else {
 			err = handshake.Dial(conn, &e.Credentials, e.Self, purpose, wanted)

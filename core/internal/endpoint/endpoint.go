@@ -28,6 +28,7 @@ type Endpoint struct {
 type socket interface {
 	net.Conn
 	syscall.Conn
+	CloseRead() error
 }
 
 // Conn is a connection whose descriptor is recorded in package fds.

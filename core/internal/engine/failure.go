@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"gocomm/internal/status"
@@ -53,6 +54,17 @@ func (e *Engine) Break(group uint64, cause *status.Error, spared uint64, fatal b
 	e.run()
 }
 
+func (e *Engine) noteQuitters(g *Group) {
+	if g.spared == math.MaxUint64 { // It is not broken here yet.
+		return
+	}
+	quitters := g.quitters
+	g.quitters = nil
+	for _, q := range quitters {
+		e.onFinished(q.peer, g, q.collectives)
+	}
+}
+
 func (e *Engine) breakGroup(g *Group, cause *status.Error, spared uint64, fatal bool) {
 	if g.cause == nil {
 		g.cause = cause
@@ -64,7 +76,7 @@ func (e *Engine) breakGroup(g *Group, cause *status.Error, spared uint64, fatal 
 	for _, p := range slices.Clone(e.hoarders) {
 		e.dropEarly(p, func(t *transfer) bool { return t.header.Group == g.id && t.header.Number > g.spared })
 	}
-	if !fatal {
+	if e.noteQuitters(g); !fatal {
 		return
 	}
 	e.dropUnexpected(g, nil)

@@ -24,6 +24,7 @@ const (
 	frameWaiting               // the sender has waited a while for us; with a signature, in that collective
 	frameSkipped               // likewise, and it has seen us go past that collective
 	frameFinished              // the sender has finalized this Group, after Number collectives
+	frameGaveUp                // likewise, but the Group was broken: that cause, not this frame, comes first
 )
 
 const eagerSize = schedule.Eager

@@ -40,6 +40,12 @@ type Group struct {
 	unreported []*status.Error
 	finished   bool
 	finishers  map[*peer]uint64 // who has finalized it, and after how many collectives
+	quitters   []quitter        // finishers that do not count until the cause that they knew has come
+}
+
+type quitter struct {
+	peer        *peer
+	collectives uint64
 }
 
 func (e *Engine) group(id uint64) *Group {
@@ -142,6 +148,9 @@ func (e *Engine) finishGroup(g *Group) {
 
 func (e *Engine) answerFinished(p *peer, g *Group) {
 	h := link.Header{Kind: frameFinished, Group: g.id, Number: g.passed}
+	if g.cause != nil {
+		h.Kind = frameGaveUp
+	}
 	if g.finished && p.rank != e.Rank && !slices.Contains(p.signals, h) {
 		e.signal(p, h)
 	}

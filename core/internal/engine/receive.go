@@ -118,6 +118,11 @@ func (e *Engine) route(p *peer) bool {
 	case h.Kind == frameFinished:
 		e.onFinished(p, e.group(h.Group), h.Number)
 		return true
+	case h.Kind == frameGaveUp:
+		g := e.group(h.Group)
+		g.quitters = append(g.quitters, quitter{p, h.Number})
+		e.noteQuitters(g)
+		return true
 	}
 	e.sever(p, errMalformed)
 	return true

@@ -117,15 +117,17 @@ func (m *Mesh) Accept(conn *endpoint.Conn, from handshake.Party) {
 	stop := context.AfterFunc(m.endpoint.Tasks.Context(), func() { _ = conn.Close() })
 	err := wire.Read(conn, &wire.Envelope{})
 	stop()
-	var p *peer
-	if err == nil {
-		p, _ = m.peer(from.Incarnation, true)
+	// If the peer's other connection has just ended, this one may still hold messages.
+	for err == nil {
+		p, _ := m.peer(from.Incarnation, true)
+		if p != nil && p.serve(conn) {
+			return
+		}
+		if p == nil || m.endpoint.Tasks.Context().Err() != nil {
+			break
+		}
 	}
-	if p == nil {
-		m.turnAway(conn)
-		return
-	}
-	p.serve(conn)
+	m.turnAway(conn)
 }
 
 // turnAway closes a connection that came too late.

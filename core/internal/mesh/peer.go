@@ -14,7 +14,7 @@ import (
 	"gocomm/internal/wire"
 )
 
-// lastWords bounds the wait for a peer's last message to arrive, or for ours to leave.
+// lastWords bounds how long a farewell waits for a connection that is being made.
 const lastWords = 100 * time.Millisecond
 
 // peer is the connections to one incarnation. There are two if both sides dialed
@@ -47,7 +47,9 @@ func (p *peer) dial(member *wire.Member) {
 	conn, err := p.mesh.endpoint.DialMember(p.ctx, member, handshake.Control)
 	if err == nil {
 		_ = wire.Write(conn, &wire.Envelope{}) // If this fails, so does the first read.
-		p.serve(conn)
+		if !p.serve(conn) {
+			p.mesh.turnAway(conn)
+		}
 		return
 	}
 	p.mu.Lock()
@@ -63,11 +65,10 @@ func (p *peer) dial(member *wire.Member) {
 	p.mesh.fail(p, down)
 }
 
-// serve reads from a connection until it ends.
-func (p *peer) serve(conn *endpoint.Conn) {
+// serve reads from a connection until it ends. It returns false at once if the peer has been closed.
+func (p *peer) serve(conn *endpoint.Conn) bool {
 	if !p.add(conn) {
-		p.mesh.turnAway(conn)
-		return
+		return false
 	}
 	reader := bufio.NewReader(conn)
 	var err error
@@ -83,6 +84,7 @@ func (p *peer) serve(conn *endpoint.Conn) {
 	if p.retire() {
 		p.mesh.fail(p, Down{Incarnation: p.incarnation, Err: err, Established: true})
 	}
+	return true
 }
 
 func (p *peer) add(conn *endpoint.Conn) bool {
@@ -99,13 +101,13 @@ func (p *peer) add(conn *endpoint.Conn) bool {
 	return true
 }
 
-// retire reports whether the last reader has ended. Another one gets a moment to
-// deliver what it holds, which may be the peer's last words.
+// retire reports whether the last reader has ended. Another one first delivers
+// what has arrived for it, which may be the peer's last words.
 func (p *peer) retire() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, conn := range p.conns {
-		_ = conn.SetReadDeadline(time.Now().Add(lastWords))
+		_ = conn.CloseRead()
 	}
 	p.readers--
 	return p.readers == 0

@@ -1,0 +1,116 @@
+package engine
+
+import (
+	"context"
+	"encoding/binary"
+	"log/slog"
+	"math/rand/v2"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+
+	"gocomm/core/internal/schedule"
+	"gocomm/core/internal/tasks"
+	"gocomm/internal/data"
+	"gocomm/internal/link"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+	"gocomm/transport/tcp"
+)
+
+// The engine's behaviour between real ranks is tested in package core. Here the
+// test plays the peer, so that it can send what no engine would.
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+type owner struct{ severed chan error }
+
+func (owner) Connect(int)                          {}
+func (o owner) Severed(_ int, err error)           { o.severed <- err }
+func (owner) Faulted()                             {}
+func (owner) Stalled(string, time.Duration, []int) {}
+
+// withRawPeer returns rank 0 of two, and a function that writes frames as rank 1.
+func withRawPeer(t *testing.T) (*Engine, chan error, func(h link.Header, size uint64, payload []byte)) {
+	t.Helper()
+	severed := make(chan error, 1)
+	group := tasks.New(func(err *status.Error) { t.Error(err) })
+	e, err := New(Config{
+		View: &wire.View{Members: []*wire.Member{{}, {}}}, Layout: schedule.NewLayout([]uint64{1, 2}, false),
+		Timeout: time.Minute, Owner: owner{severed}, Tasks: group, Log: slog.New(slog.DiscardHandler),
+	})
+	require.NoError(t, err)
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	e.Attach(1, tcp.New(pair[0]), nil)
+	t.Cleanup(func() {
+		e.Close(status.Errorf(status.Cancelled, "closed"), 0)
+		group.Stop()
+		_ = unix.Close(pair[1])
+	})
+	return e, severed, func(h link.Header, size uint64, payload []byte) {
+		frame := binary.LittleEndian.AppendUint64(nil, size)
+		frame = append(frame, unsafe.Slice((*byte)(unsafe.Pointer(&h)), link.HeaderSize)...)
+		_, _ = unix.SendmsgN(pair[1], append(frame, payload...), nil, nil, unix.MSG_NOSIGNAL)
+	}
+}
+
+func TestAMalformedFrameEndsItsLinkAndIsNamed(t *testing.T) {
+	for name, c := range map[string]struct {
+		header link.Header
+		size   uint64
+	}{
+		"unknown kind":        {link.Header{Kind: 99}, 0},
+		"oversized frame":     {link.Header{Kind: frameMessage, Length: 1 << 40}, 1 << 40},
+		"oversized message":   {link.Header{Kind: frameMessage, Length: 1 << 63}, 0},
+		"more than announced": {link.Header{Kind: frameMessage, Length: 8}, 16},
+		"a split element":     {link.Header{Kind: frameCollective, Number: 1, Length: 64}, 12},
+		"signal with payload": {link.Header{Kind: frameGrant}, 8},
+	} {
+		t.Run(name, func(t *testing.T) {
+			_, severed, write := withRawPeer(t)
+			write(c.header, c.size, make([]byte, min(c.size, 64)))
+			select {
+			case err := <-severed:
+				require.ErrorContains(t, err, "malformed")
+			case <-time.After(time.Minute):
+				t.Fatal("the link was kept")
+			}
+		})
+	}
+}
+
+func TestRandomFramesNeitherCrashNorOverrun(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 300 {
+		t.Run("", func(t *testing.T) {
+			e, _, write := withRawPeer(t)
+			buffer := make([]byte, 96)
+			allreduce := &Call{Kind: Collective, Collective: data.Allreduce, Type: data.Int64, Count: 4, Input: buffer[:32:32], Output: buffer[:32:32]}
+			var requests []Request
+			for _, call := range []*Call{allreduce, {Kind: Recv, Peer: Any, Tag: Any, Output: buffer[32:64:64]}} {
+				request, err := e.World().Start(context.Background(), call)
+				require.Nil(t, err)
+				requests = append(requests, request)
+			}
+			for range 8 {
+				h := sign(allreduce).header(uint8(1+random.IntN(frameGaveUp)), random.Uint64N(2), random.Uint64N(3))
+				size := uint64(0)
+				if h.Length = 16 * random.Uint64N(4); h.Kind <= frameMore {
+					size = min(h.Length, 16*random.Uint64N(4))
+				}
+				write(h, size, []byte("payload payload payload payload payload payload ")[:size])
+				requests[0].Ready(0)
+			}
+			for _, request := range requests {
+				request.Cancel()
+				_, _ = request.Wait()
+			}
+			require.Equal(t, make([]byte, 32), buffer[64:])
+		})
+	}
+}

@@ -1,0 +1,138 @@
+package core_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"gocomm/core"
+)
+
+func buffer() []byte { return make([]byte, 4<<20) }
+
+func TestOneRankThatDiffersGivesMismatchEverywhere(t *testing.T) {
+	type caller func(size int) core.Call
+	allreduce := func(count int, dtype core.DType, op core.Op) caller {
+		return func(int) core.Call { return core.Allreduce(buffer(), buffer(), count, dtype, op) }
+	}
+	broadcast := func(root int) caller {
+		return func(int) core.Call { return core.Broadcast(buffer(), 4, core.Int8, root) }
+	}
+	reduce := func(root int) caller {
+		return func(int) core.Call { return core.Reduce(buffer(), buffer(), 4, core.Int8, core.Sum, root) }
+	}
+	allgatherv := func(first, second int) caller {
+		return func(size int) core.Call {
+			return core.Allgatherv(buffer(), buffer(), append([]int{first, second}, make([]int, size-2)...), core.Int8)
+		}
+	}
+	usual := allreduce(8, core.Float32, core.Sum)
+	for name, c := range map[string]struct {
+		usual, odd caller
+		words      []string
+	}{
+		"count":         {usual, allreduce(9, core.Float32, core.Sum), []string{"count=8", "count=9"}},
+		"no count":      {usual, allreduce(0, core.Float32, core.Sum), []string{"count=8", "count=0"}},
+		"algorithm":     {usual, allreduce(1<<20, core.Float32, core.Sum), []string{"count=8", "count=1048576"}},
+		"type":          {usual, allreduce(8, core.Int32, core.Sum), []string{"float32", " int32"}},
+		"op":            {usual, allreduce(8, core.Float32, core.Max), []string{"sum", "max"}},
+		"collective":    {usual, func(int) core.Call { return core.Barrier() }, []string{"allreduce", "barrier"}},
+		"both send":     {broadcast(0), broadcast(1), []string{"root=0", "root=1"}},
+		"neither sends": {broadcast(1), broadcast(0), []string{"root=0", "root=1"}},
+		"two roots":     {reduce(0), reduce(1), []string{"root=0", "root=1"}},
+		"counts":        {allgatherv(1, 2), allgatherv(2, 1), []string{"allgatherv", "hash"}},
+	} {
+		for _, size := range []int{2, 5} {
+			t.Run(fmt.Sprint(name, size), func(t *testing.T) {
+				eachTransport(t, size, func(t *testing.T, j job) {
+					j.requireWorks(t)
+					for _, err := range j.each(func(comm *core.Comm) error {
+						call := c.usual
+						if comm.Rank() == 1 {
+							call = c.odd
+						}
+						// A rank that needs no input may learn of it at its next call.
+						if err := do(comm, call(size)); err != nil {
+							return err
+						}
+						return do(comm, core.Barrier())
+					}) {
+						requireError(t, err, core.ErrMismatch, anyRank, append(c.words, "collective #2", "rank 1 (")...)
+					}
+					j.reform(t, size).requireWorks(t)
+				})
+			})
+		}
+	}
+}
+
+func TestAlltoallvCountsThatDisagreeMismatch(t *testing.T) {
+	for _, err := range startJob(t, 2).each(func(c *core.Comm) error {
+		if err := do(c, core.Alltoallv(buffer(), buffer(), []int{1, 1}, [][]int{{1, 2}, {1, 1}}[c.Rank()], core.Int8)); err != nil {
+			return err
+		}
+		return do(c, core.Barrier())
+	}) {
+		requireError(t, err, core.ErrMismatch, anyRank, "expects 2 bytes in alltoallv", "sends it 1")
+	}
+}
+
+func TestAMismatchSparesEarlierCollectives(t *testing.T) {
+	j := startJob(t, 3)
+	first := func(c *core.Comm) {
+		got := []byte{byte(7 * (1 - min(c.Rank(), 1)))}
+		require.NoError(t, do(c, core.Broadcast(got, 1, core.Uint8, 0)))
+		require.Equal(t, []byte{7}, got)
+	}
+	first(j[0])
+	first(j[1])
+	for _, err := range j[:2].each(func(c *core.Comm) error {
+		if err := do(c, core.Broadcast(buffer(), 1, core.Uint8, 1-c.Rank())); err != nil {
+			return err
+		}
+		return do(c, core.Barrier())
+	}) {
+		requireError(t, err, core.ErrMismatch, anyRank, "#2")
+	}
+	first(j[2])
+	requireError(t, do(j[2], core.Barrier()), core.ErrMismatch, anyRank, "#2")
+}
+
+func TestFinalizeReportsAMismatchThatNoCallDid(t *testing.T) {
+	j := startJob(t, 2)
+	j.requireWorks(t)
+	errs := j.each(func(c *core.Comm) error { return do(c, core.Broadcast(buffer(), 1, core.Uint8, c.Rank())) })
+	for rank, err := range j.each(func(c *core.Comm) error { return c.Finalize(ctx) }) {
+		if errs[rank] == nil {
+			requireError(t, err, core.ErrMismatch, anyRank, "root=0", "root=1")
+		}
+	}
+}
+
+func TestATimeoutNamesTheRanksThatWereMissing(t *testing.T) {
+	eachTransport(t, 6, func(t *testing.T, j job) {
+		others := []core.Request{start(t, j[1], core.Barrier()), start(t, j[2], core.Barrier()), start(t, j[4], core.Barrier())}
+		_, err := j[0].Do(soon(t), core.Barrier())
+		requireError(t, err, core.ErrTimeout, 3, "barrier #1 failed: timed out", "ranks 3, 5 had not entered it")
+		for _, request := range others {
+			requireError(t, wait(request), core.ErrAborted, 3, "rank 0 (", "ranks 3, 5 had not entered it")
+		}
+		requireError(t, do(j[0], core.Barrier()), core.ErrAborted, anyRank, "timed out")
+	})
+}
+
+func TestACancelledCollectiveBreaksTheCommunicatorButNotItsLinks(t *testing.T) {
+	eachTransport(t, 2, func(t *testing.T, j job) {
+		j.requireWorks(t)
+		big := pattern(64<<20, 1)
+		request := start(t, j[0], core.Allreduce(big, big, len(big), core.Int8, core.Sum))
+		request.Ready(1)
+		request.Cancel()
+		requireError(t, wait(request), core.ErrCancelled, -1, "allreduce #2")
+		clear(big) // The race detector shows any later use.
+		requireError(t, do(j[1], core.Allreduce(big, big, len(big), core.Int8, core.Sum)), core.ErrAborted, 0, "was cancelled")
+		require.NoError(t, do(j[0], core.Send([]byte("still in step"), 1, 0)))
+		require.NoError(t, receive(j[1], []byte("still in step"), 0, 0))
+	})
+}
