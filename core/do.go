@@ -155,9 +155,9 @@ func (r Request) Ready(patience time.Duration) (ended bool) {
 		patience = r.comm.Timeout()
 	}
 	if r.fence == nil {
-		var ignored error // After a panic the call has ended, and Wait says why.
-		defer r.comm.survive(&ignored)
-		ended = true
+		var failure error // After a panic the call has ended, and Wait says why.
+		defer func() { ended = ended || failure != nil }()
+		defer r.comm.survive(&failure)
 		return r.data.Ready(patience)
 	}
 	select {

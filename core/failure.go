@@ -141,7 +141,12 @@ func (ep *epoch) await(ctx context.Context, patience time.Duration, condition fu
 func (ep *epoch) awaitVerdict(ctx context.Context, rank int) bool {
 	ep.node.roster.Suspect(ep.view.GetEpoch(), rank)
 	explained := func() bool { return ep.gone[rank] != nil || ep.closed != nil || ep.cause.GetFatal() }
-	return ep.await(ctx, verdictWait/2, explained) || ep.await(ctx, verdictWait/2, explained)
+	for range 2 {
+		if ep.await(ctx, verdictWait/2, explained) {
+			return true
+		}
+	}
+	return false
 }
 
 // unreachable breaks the epoch over a rank that others may still hear, but this one cannot reach.
