@@ -38,8 +38,13 @@ type agreement struct {
 	missing rankSet
 }
 
-// slow is how long a decision may take before members report who is missing.
-const slow = 10 * time.Millisecond
+// Members report who is missing once a decision has taken longer than it does
+// when all ranks share a few cores. Sooner, the reports would only slow it down.
+const (
+	slow        = 10 * time.Millisecond
+	slowPerRank = 2 * time.Millisecond
+	slowest     = time.Second
+)
 
 func (m *Machine) topic(reform bool) *agreement {
 	if reform {
@@ -210,7 +215,8 @@ func (m *Machine) passUp(a *agreement, tally *wire.Tally, parent int, whole bool
 // overdue starts the timer for a report, and says when that has run out.
 func (m *Machine) overdue(a *agreement) bool {
 	if a.slowAt == 0 {
-		a.slowAt = m.awake + min(max(slow, (m.awake-a.began)/8), time.Second)
+		elapsed, usual := m.awake-a.began, slow+time.Duration(m.size())*slowPerRank
+		a.slowAt = m.awake + min(max(slow, usual-elapsed, elapsed/8), slowest)
 	}
 	return m.due(a.slowAt)
 }

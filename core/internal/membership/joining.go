@@ -3,6 +3,7 @@ package membership
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"gocomm/internal/wire"
 )
@@ -12,7 +13,8 @@ import (
 type joining struct {
 	untried []*wire.Member
 	known   map[uint64]bool
-	contact *wire.Member // the last that answered
+	contact *wire.Member  // the last that answered
+	lease   time.Duration // the last that a contact granted, which outlives that contact
 }
 
 // Join applies to a running job. Host.Done ends it, perhaps before Join returns.
@@ -25,7 +27,7 @@ func (m *Machine) Join(contacts []*wire.Member) {
 	case m.view != nil:
 		m.finish(Result{View: m.view})
 	default:
-		m.joining = &joining{known: map[uint64]bool{m.self.GetIncarnation(): true}}
+		m.joining = &joining{lease: -never, known: map[uint64]bool{m.self.GetIncarnation(): true}}
 		m.addContacts(contacts)
 	}
 	m.settle()
@@ -61,7 +63,7 @@ func (m *Machine) contactAnswered(w *watch, pong *wire.Pong) {
 	if pong.Refused {
 		m.forget(w.peer.Incarnation)
 	} else {
-		m.joining.contact = w.peer
+		m.joining.contact, m.joining.lease = w.peer, w.lease
 	}
 }
 

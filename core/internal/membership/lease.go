@@ -35,13 +35,10 @@ func (m *Machine) firstLease() time.Duration {
 	if m.attempt == 0 && !m.dazed() {
 		return m.now + m.timeout/2
 	}
-	lease := -never
-	for _, w := range m.watches.list {
-		if w.answered {
-			lease = max(lease, min(w.lease, m.now+m.interval()))
-		}
+	if m.joining == nil {
+		return -never
 	}
-	return lease
+	return min(m.joining.lease, m.now+m.interval())
 }
 
 // inheritedLease covers a new neighbour until it answers. It had no reason to

@@ -34,9 +34,8 @@ func (m *Machine) learnIntent(intent *wire.Intent, from int) {
 		return
 	}
 	m.recordIntent(intent, from)
-	if rank != m.rank {
-		m.event(Leaving, rank, m.view.Describe(rank)+" is about to leave"+because(status.Printable(intent.Reason)))
-	}
+	// The leaver gets the event too: a signal handler may have announced for it.
+	m.event(Leaving, rank, m.view.Describe(rank)+" is about to leave"+because(status.Printable(intent.Reason)))
 }
 
 func (m *Machine) recordIntent(intent *wire.Intent, from int) {

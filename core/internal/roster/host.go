@@ -2,6 +2,7 @@ package roster
 
 import (
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -16,7 +17,8 @@ type host struct{ *Roster }
 // now counts a suspend too, which Go's monotonic clock leaves out.
 func now() time.Duration {
 	var t unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &t) // Every kernel that Go runs on has it.
+	// This cannot fail or block, and an ordinary system call would wake the runtime's monitor thread.
+	_, _, _ = unix.RawSyscall(unix.SYS_CLOCK_GETTIME, unix.CLOCK_BOOTTIME, uintptr(unsafe.Pointer(&t)), 0)
 	return time.Duration(t.Nano())
 }
 

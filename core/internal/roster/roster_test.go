@@ -153,6 +153,7 @@ func TestLeaversKeepTheQuorumAndAreExcluded(t *testing.T) {
 		assert.True(t, n.Leaving())
 		assert.Equal(t, EventLeaving, nodes[3].event().Kind)
 	}
+	assert.Equal(t, Event{Kind: EventLeaving, Message: "rank 0 (node, pid 101) is about to leave: evicted"}, nodes[0].event())
 	assert.Equal(t, []int{3}, slots(reformAll(t, nodes[3:], 0, 1)))
 	for _, n := range nodes[:3] {
 		_, err := n.reform(0, 1)
