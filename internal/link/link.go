@@ -79,6 +79,8 @@ type Link interface {
 	Peek() []byte
 	Skip(n int)
 	Err() error
+	// Check looks for a path that has died without a word, and makes that Err.
+	Check()
 
 	// Fd is the descriptor to sleep on, or -1.
 	Fd() int

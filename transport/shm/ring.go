@@ -186,6 +186,7 @@ func (c *conn) Err() error {
 	return c.err
 }
 
+func (c *conn) Check()  {}
 func (c *conn) Fd() int { return c.socket }
 
 // Arm stores its wish and then looks at the rings, while the peer stores to the

@@ -9,7 +9,9 @@ package tcp
 
 import (
 	"errors"
+	"fmt"
 	"io"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -37,8 +39,9 @@ type prefix struct {
 const prefixSize = int(unsafe.Sizeof(prefix{}))
 
 type conn struct {
-	fd  int
-	err error
+	fd       int
+	err      error
+	patience time.Duration
 
 	out struct {
 		prefix
@@ -55,9 +58,15 @@ type conn struct {
 }
 
 // New makes a link of a connected, non-blocking socket, and owns it from then on.
-func New(fd int) link.Link {
-	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
-	c := &conn{fd: fd, stage: make([]byte, readAhead)}
+// The link fails once the other host has acknowledged nothing for about patience.
+func New(fd int, patience time.Duration) link.Link {
+	const probes = 4
+	gap := int(min(max(patience/probes, time.Second), time.Hour) / time.Second)
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
+	for option, value := range map[int]int{unix.TCP_NODELAY: 1, unix.TCP_KEEPIDLE: gap, unix.TCP_KEEPINTVL: gap, unix.TCP_KEEPCNT: probes} {
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, option, value)
+	}
+	c := &conn{fd: fd, patience: patience, stage: make([]byte, readAhead)}
 	c.message.Iov = &c.vectors[0]
 	c.message.SetIovlen(len(c.vectors))
 	return c
@@ -189,6 +198,19 @@ func (c *conn) Peek() []byte {
 func (c *conn) Skip(n int) {
 	c.start += n
 	c.left -= n
+}
+
+// Check covers a link with data in flight, where keepalives stop and the kernel
+// would retry for a quarter of an hour. TCP_USER_TIMEOUT will not do: it also ends
+// a link whose receiver is only slow to read.
+func (c *conn) Check() {
+	info, err := unix.GetsockoptTCPInfo(c.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil || c.err != nil || max(info.Retransmits, info.Probes) < 3 {
+		return
+	}
+	if silence := time.Duration(info.Last_ack_recv) * time.Millisecond; silence > c.patience {
+		c.err = fmt.Errorf("nothing has been acknowledged for %v", silence.Round(time.Second))
+	}
 }
 
 func (c *conn) Err() error { return c.err }

@@ -14,6 +14,8 @@ const (
 	// then how long between the times that it does.
 	prodAfter = 20 * time.Millisecond
 	prodEvery = time.Second
+	// checkEvery is how often the links are checked while anything is pending.
+	checkEvery = time.Second
 	// StallAfter is how long a call waits before it is logged. The gaps then double.
 	StallAfter = 30 * time.Second
 )
@@ -21,8 +23,9 @@ const (
 // clock drives deadlines. Reading the time costs a tenth of a small message, so an
 // operation is stamped only once it turns out to wait.
 type clock struct {
-	base time.Time
-	due  time.Duration // no operation needs attention before this
+	base    time.Time
+	due     time.Duration // no operation needs attention before this
+	checkAt time.Duration
 }
 
 func (c *clock) now() time.Duration { return time.Since(c.base) }
@@ -40,30 +43,40 @@ func (e *Engine) tick(now time.Duration) {
 // ring attends to the operations whose alarms are due.
 func (e *Engine) ring(now time.Duration) {
 	e.due = never
-	swept := false
-	for op := e.pending.first; op != nil; {
-		if now < op.alarm {
-			e.due = min(e.due, op.alarm)
-			op = op.next
-			continue
-		}
-		if !swept { // A rank that was frozen must see what came meanwhile.
-			e.sweep()
-			op, swept = e.pending.first, true
-			continue
-		}
-		for _, op := range e.pending.snapshot() {
-			if !op.done && now >= op.alarm {
-				e.attend(op, now)
-			}
-			if !op.done {
-				e.due = min(e.due, op.alarm)
-			}
-		}
-		break
+	if e.pending.count == 0 {
+		return
 	}
+	if now >= e.checkAt {
+		e.checkAt = now + checkEvery
+		for _, p := range e.linked {
+			p.link.Check()
+		}
+	}
+	e.due = e.checkAt
+	if !e.anyAlarm(now) {
+		return
+	}
+	e.sweep() // A rank that was frozen must see what came meanwhile.
+	for _, op := range e.pending.snapshot() {
+		if !op.done && now >= op.alarm {
+			e.attend(op, now)
+		}
+	}
+	e.anyAlarm(now)
+}
+
+// anyAlarm reports whether an alarm is due, and brings e.due forward to those that are not.
+func (e *Engine) anyAlarm(now time.Duration) (ringing bool) {
 	// Thousands of pending requests must not each cause a pass over all of them.
-	e.due = max(e.due, now+time.Duration(e.pending.count)*time.Microsecond)
+	soonest := now + time.Duration(e.pending.count)*time.Microsecond
+	for op := e.pending.first; op != nil; op = op.next {
+		if now >= op.alarm {
+			ringing = true
+		} else {
+			e.due = min(e.due, max(op.alarm, soonest))
+		}
+	}
+	return ringing
 }
 
 func (e *Engine) attend(op *Op, now time.Duration) {

@@ -48,6 +48,7 @@ func (l *loop) Flush() bool  { return true }
 func (l *loop) Release()     {}
 func (l *loop) Err() error   { return nil }
 func (l *loop) Fd() int      { return -1 }
+func (l *loop) Check()       {}
 func (l *loop) Wake()        {}
 func (l *loop) Unsent() bool { return false }
 func (l *loop) Close()       {}

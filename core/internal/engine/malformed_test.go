@@ -46,7 +46,7 @@ func withRawPeer(t *testing.T) (*Engine, chan error, func(h link.Header, size ui
 	require.NoError(t, err)
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
-	e.Attach(1, tcp.New(pair[0]), nil)
+	e.Attach(1, tcp.New(pair[0], time.Minute), nil)
 	t.Cleanup(func() {
 		e.Close(status.Errorf(status.Cancelled, "closed"), 0)
 		group.Stop()

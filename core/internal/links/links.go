@@ -134,7 +134,7 @@ func (m *Maker) offer(ctx context.Context, conn *endpoint.Conn, rank int, kind l
 	err := wire.Write(conn, message)
 	var l link.Link
 	if err == nil {
-		l, err = open(conn, kind, true)
+		l, err = m.open(conn, kind, true)
 	}
 	if err == nil {
 		if err = wire.Read(conn, message); err == nil && message.GetAnswer() == wire.LinkOffer_ACCEPTED {
@@ -156,7 +156,7 @@ func (m *Maker) Accept(conn *endpoint.Conn, rank int, offer *wire.LinkOffer) {
 	answer := func(a wire.LinkOffer_Answer, reason string) {
 		conn.TryWrite(wire.MustEncode(&wire.LinkOffer{Answer: a, Reason: reason}))
 	}
-	l, err := open(conn, link.Kinds(offer.GetTransport())&m.Settings.Transports, false)
+	l, err := m.open(conn, link.Kinds(offer.GetTransport())&m.Settings.Transports, false)
 	switch {
 	case err != nil:
 		answer(wire.LinkOffer_REFUSED, status.Printable(status.From(err).Message))
@@ -182,7 +182,7 @@ func (m *Maker) change(rank int, to state, allowed func(state) bool) bool {
 	return true
 }
 
-func open(conn *endpoint.Conn, kind link.Kinds, dialer bool) (link.Link, error) {
+func (m *Maker) open(conn *endpoint.Conn, kind link.Kinds, dialer bool) (link.Link, error) {
 	if local := conn.Unix() != nil; local && kind != link.SHM || !local && kind != link.TCP {
 		return nil, errors.New("that transport is not allowed here")
 	}
@@ -191,7 +191,8 @@ func open(conn *endpoint.Conn, kind link.Kinds, dialer bool) (link.Link, error) 
 	case err != nil:
 		return nil, err
 	case kind == link.TCP:
-		return tcp.New(fd), nil
+		// The roster gets the first chance to name a host that has vanished.
+		return tcp.New(fd, 2*m.Settings.FailureTimeout), nil
 	case dialer:
 		return shm.Offer(conn.Unix(), fd)
 	}
