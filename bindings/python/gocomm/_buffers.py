@@ -17,7 +17,7 @@ from typing import Any
 from gocomm import _dlpack, _memory
 from gocomm._arguments import wrong_type
 from gocomm._errors import InvalidArgumentError, UnsupportedError
-from gocomm._library import DTYPES
+from gocomm._library import DTYPES, size_t
 
 Shape = tuple[int, ...]
 
@@ -98,7 +98,7 @@ class _NumPy(Buffer):
             if "numpy.ma" in sys.modules and isinstance(owner, numpy.ma.MaskedArray):
                 raise InvalidArgumentError(f"{name} would lose its mask: pass {name}.filled()")
             data = numpy.asarray(owner)
-        dtype, flags = data.dtype, data.flags
+        dtype = data.dtype
         code = plain_dtypes.get(dtype)
         if code is None:
             dtype = self._learn(dtype, name)
@@ -107,13 +107,11 @@ class _NumPy(Buffer):
         if writable:
             _check_writable(name, not owner.flags.writeable, data.shape, data.strides)
         self.shape, self.itemsize, self.nbytes = data.shape, data.itemsize, data.nbytes
-        self._copied = not flags.c_contiguous or dtype is not data.dtype
+        self._copied = not data.flags.c_contiguous or dtype is not data.dtype
         if self._copied:
             data = data.astype(dtype, order="C")
-        if code is not None and flags.writeable:
-            self._place(data, ctypes.addressof(_memory.pin(data)))
-        else:
-            self._place(data, data.ctypes.data)
+        pointer = plain(data)
+        self._place(data, data.ctypes.data if pointer is None else ctypes.addressof(pointer))
 
     def _learn(self, dtype: Any, name: str) -> Any:
         """Name a dtype, and return it in native order."""
@@ -276,11 +274,11 @@ def plain(x: Any) -> Any:
     return None
 
 
-def readable(x: Any, name: str) -> tuple[object, ctypes.c_size_t]:
+def readable(x: Any, name: str) -> tuple[object, object]:
     """The ``buffer, size`` pair of a call that only reads bytes."""
     if type(x) is bytes:
-        return x, ctypes.c_size_t(len(x))
+        return x, size_t(len(x))
     pointer = plain(x)
     if pointer is None:
         pointer = x = describe(x, name)
-    return pointer, ctypes.c_size_t(x.nbytes)
+    return pointer, size_t(x.nbytes)

@@ -18,6 +18,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator
 from ctypes import byref
@@ -33,10 +34,11 @@ Arguments = tuple[object, ...]
 SLICE = 0.1  # seconds for which a wait stays in the library
 POLL_ANSWER = 0.25  # seconds that a poll gives a peer to answer
 _ONE_SLICE = byref(OptsStruct(timeout_ms=milliseconds(SLICE)))
+_new_opts = OptsStruct.factory()
 
 _live: set[Call] = set()  # the pending calls, and the idle ones
 _idle: list[Call] = []  # ready for the next blocking call
-_dropped: deque[Call] = deque()  # pending, with nobody left to wait for them
+_dropped: deque[_Watch] = deque()  # pending, with nobody left to wait for them
 
 # The library's threads outlive the interpreter, whose shutdown must not free their buffers.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_live))
@@ -54,8 +56,14 @@ class Operation(Protocol):
     def cancel(self) -> None:
         """Ask it to end."""
 
-    def drop(self) -> None:
-        """Nobody will advance it again. This runs in a finalizer, so it takes no lock."""
+
+class _Watch(weakref.ref):  # type: ignore[type-arg]
+    """Enters ``_dropped`` when whoever could wait for its call has gone.
+
+    That runs no Python code, unlike a ``__del__``, in which Ctrl-C would be ignored.
+    """
+
+    call: Call | None = None  # still None if an interrupt came before the call started
 
 
 class Call:
@@ -63,11 +71,11 @@ class Call:
 
     def __init__(self) -> None:
         self.handle = ctypes.c_uint64()
-        self.opts = OptsStruct(request=ctypes.addressof(self.handle))
-        self.default_opts = byref(OptsStruct(request=ctypes.addressof(self.handle)))
+        self.default_opts = self.options(None, 0)
         self.held: object = None
         self.finish: Callable[[], object] | None = None
         self.explain: Callable[[_errors.Error], None] | None = None
+        self.watch: _Watch | None = None
         self.lock = threading.RLock()
         self.ended = False
         self._statuses: list[int] = []
@@ -75,9 +83,10 @@ class Call:
         self._error: _errors.Error | None = None
 
     def options(self, timeout: float | None, flags: int) -> object:
-        self.opts.timeout_ms = milliseconds(timeout)
-        self.opts.flags = flags
-        return byref(self.opts)
+        opts = _new_opts()
+        opts.timeout_ms, opts.flags = milliseconds(timeout), flags
+        opts.request = ctypes.addressof(self.handle)
+        return byref(opts)
 
     def advance(self, patience: float) -> bool:
         if self.ended:
@@ -94,7 +103,9 @@ class Call:
         return self.ended
 
     def _wait(self, patience: float) -> None:
-        if patience > 0:
+        if patience == SLICE:
+            attempt = map(lib.wait, [self.handle], [_ONE_SLICE])
+        elif patience > 0:
             opts = byref(OptsStruct(timeout_ms=milliseconds(patience)))
             attempt = map(lib.wait, [self.handle], [opts])
         else:
@@ -118,7 +129,7 @@ class Call:
             self._result = self.finish()
         _live.discard(self)
         self.ended = True
-        self.held = self.finish = self.explain = None
+        self.held = self.finish = self.explain = self.watch = None
 
     def outcome(self) -> Any:
         if self._error:
@@ -129,9 +140,12 @@ class Call:
         if not self.ended:
             lib.cancel(self.handle)
 
-    def drop(self) -> None:
-        if not self.ended:
-            _dropped.append(self)
+    def new_request(self) -> Request:
+        request = Request(self)
+        watch = _Watch(request, _dropped.append)
+        watch.call = self
+        self.watch = watch
+        return request
 
 
 def _reset_locks() -> None:
@@ -147,25 +161,22 @@ def reap(limit: int | None = None) -> None:
     """Free the dropped calls that have ended, looking at up to limit of them in turn."""
     for _ in range(len(_dropped))[:limit]:
         with contextlib.suppress(IndexError, ValueError):  # another thread may reap it first
-            call = _dropped[0]
-            if call.advance(0):
-                _dropped.remove(call)
+            watch = _dropped[0]
+            if not watch.call or watch.call.advance(0):
+                _dropped.remove(watch)
             else:
                 _dropped.rotate(-1)
 
 
 def stop(operation: Operation) -> None:
     """Cancel it, and wait until the library has let go of its memory."""
-    try:
-        operation.cancel()
-        while not operation.advance(SLICE):
-            pass
-    finally:
-        operation.drop()  # for a second interrupt
+    operation.cancel()
+    while not operation.advance(SLICE):
+        pass
 
 
 def run(function: Function, args: Arguments, timeout: float | None, flags: int = 0) -> None:
-    """Make a blocking call. This is the hot path: it builds no struct and takes no lock."""
+    """Make a blocking call. This is the hot path: by default it builds no struct."""
     if _dropped:
         reap(1)
     try:
@@ -183,6 +194,7 @@ def run(function: Function, args: Arguments, timeout: float | None, flags: int =
                 status = lib.wait(call.handle, _ONE_SLICE)
         call.held = None
     except BaseException:
+        call.new_request()  # dropped at once, so the call is reaped if a second interrupt comes
         stop(call)  # harmless if it never started: the handle is then a stale one
         raise
     _idle.append(call)
@@ -209,10 +221,11 @@ def start(
     explain: Callable[[_errors.Error], None] | None = None,
 ) -> Request:
     """Start a call. Its result will be that of finish; explain may add to its error."""
-    reap(2)  # more than one, so that dropped calls are freed faster than they are made
+    if _dropped:
+        reap(2)  # more than one, so that dropped calls are freed faster than they are made
     call = Call()
-    opts = call.options(timeout, 0)
-    request = Request(call)  # first, so that losing it drops the call
+    opts = call.default_opts if timeout is None else call.options(timeout, 0)
+    request = call.new_request()  # first, so that losing it drops the call
     call.held, call.finish, call.explain = args, finish, explain
     try:
         _live.add(call)
@@ -277,7 +290,3 @@ class Request:
             stop(self._operation)
             raise
         return self._operation.outcome()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_operation"):  # an interrupt may have cut __init__ short
-            self._operation.drop()

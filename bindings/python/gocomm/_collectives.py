@@ -15,7 +15,7 @@ from gocomm._buffers import Buffer, Shape, describe, ndarray_types, output, plai
 from gocomm._calls import Function, run
 from gocomm._errors import InvalidArgumentError
 from gocomm._handle import Handle
-from gocomm._library import DTYPES, OPS, lib
+from gocomm._library import DTYPES, OPS, lib, size_t
 from gocomm._memory import pin
 
 
@@ -25,10 +25,10 @@ def _elements(x: Buffer) -> tuple[int, int]:
     return (DTYPES["uint8"], x.itemsize) if code is None else (code, 1)
 
 
-def _block(x: Buffer, shape: Shape) -> tuple[c_size_t, int]:
+def _block(x: Buffer, shape: Shape) -> tuple[object, int]:
     """The ``count, dtype`` pair for a block of x's items."""
     code, factor = _elements(x)
-    return c_size_t(math.prod(shape) * factor), code
+    return size_t(math.prod(shape) * factor), code
 
 
 def _blocks(x: Buffer, rows: list[int]) -> tuple[object, int]:
@@ -102,7 +102,7 @@ class Collectives(Handle):
         root = integer(root, "root")
         if not async_op and (pointer := plain(x)) is not None:
             handle = self._handle or self._refuse()
-            args = (handle, pointer, c_size_t(x.size), plain_dtypes[x.dtype], root)
+            args = (handle, pointer, size_t(x.size), plain_dtypes[x.dtype], root)
             run(lib.broadcast, args, timeout)
             return x
         data = describe(x, "x", writable=root != self._rank)
@@ -143,7 +143,7 @@ class Collectives(Handle):
                 result = None
             if result is not None:
                 handle = self._handle or self._refuse()
-                run(lib.allreduce, (handle, send, recv, c_size_t(x.size), code, operation), timeout)
+                run(lib.allreduce, (handle, send, recv, size_t(x.size), code, operation), timeout)
                 return result
 
         source = describe(x, "x")

@@ -62,6 +62,8 @@ def on_device(name: str) -> UnsupportedError:
 
 
 def _capsule_of(x: Any, name: str) -> object:
+    if hasattr(x, "is_neg") and x.is_neg():  # PyTorch would export it with the wrong sign
+        raise InvalidArgumentError(f"{name} is negated lazily: pass {name}.resolve_neg()")
     try:
         if x.__dlpack_device__()[0] not in _HOST_DEVICES:
             raise on_device(name)

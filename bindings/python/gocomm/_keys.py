@@ -16,7 +16,7 @@ from gocomm._library import CACHED, COLLECT, NO_WAIT, ON_DEMAND, REFRESH, OptsSt
 _ON_DEMAND = byref(OptsStruct(flags=ON_DEMAND))
 
 
-def value_bytes(value: Any, name: str) -> tuple[object, ctypes.c_size_t]:
+def value_bytes(value: Any, name: str) -> tuple[object, object]:
     """The ``value, size`` pair of a call that takes bytes or text."""
     return readable(utf8(value, name) if isinstance(value, str) else value, name)
 

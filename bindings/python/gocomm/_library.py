@@ -8,9 +8,11 @@ whatever is wider (handles, sizes, addresses) in its ctypes type.
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+from collections.abc import Callable
 from ctypes import c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from gocomm import _errors
 
@@ -43,6 +45,12 @@ EVENT_KINDS = {
 }
 
 
+# A size_t argument. Sizes recur, and ctypes passes this form with no conversion.
+size_t = functools.lru_cache(maxsize=256)(c_size_t.from_param)
+
+_S = TypeVar("_S", bound="_Sized")
+
+
 class ErrorStruct(ctypes.Structure):
     _fields_ = (("status", c_int), ("rank", c_int), ("message", c_char_p))
 
@@ -52,6 +60,11 @@ class _Sized(ctypes.Structure):
 
     def __init__(self, **fields: object) -> None:
         super().__init__(ctypes.sizeof(self), **fields)
+
+    @classmethod
+    def factory(cls: type[_S]) -> Callable[[], _S]:
+        """Makes blank structs at a fraction of the constructor's cost."""
+        return functools.partial(cls.from_buffer_copy, bytes(cls()))
 
 
 class OptsStruct(_Sized):

@@ -3,11 +3,14 @@
 A receive without ``out`` learns the size and then asks again, which would cost
 it its place among the library's receives. So while one is pending as a request,
 later receives with the same source and tag stand in a line behind it. One
-thread serves each line, and ends with it.
+thread serves each line, and ends with it. Only bare locks and threads are used,
+because an interrupt can leave threading's Event and Thread in a broken state.
 """
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
 import threading
 import time
@@ -43,26 +46,23 @@ class Receive:
 
     def __init__(self, comm: Handle, work: Callable[[Runner], Any], deadline: Deadline) -> None:
         self._comm, self._deadline, self._pid = comm, deadline, os.getpid()
-        self._work = [work]  # whoever pops this ends the receive
-        self._ended = threading.Event()
+        self._work: Callable[[Runner], Any] | None = work
+        self._fate: dict[str, bool] = {}  # setdefault settles at one stroke if it is "served"
         self._request: Request | None = None
-        self._cancelled = False
+        self._cancelled = self._ended = False
+        self._end = threading.Lock()  # held until it has ended
+        self._end.acquire()
         self._result: object = None
         self._error: Exception | None = None
 
-    def _claim(self) -> Callable[[Runner], Any] | None:
-        try:
-            return self._work.pop()
-        except IndexError:
-            return None
-
     def serve(self) -> None:
-        if work := self._claim():
+        work = self._work
+        if self._fate.setdefault("served", True) and work:
             try:
                 self._result = work(self._run)
             except Exception as error:
                 self._error = error
-            self._ended.set()
+            self._conclude()
 
     def _run(self, function: Function, args: Arguments, timeout: float | None) -> None:
         if self._cancelled:
@@ -78,15 +78,22 @@ class Receive:
         request.wait()
 
     def _end_in_line(self, error: _errors.Error) -> None:
-        if self._claim():
-            self._error = error
-            self._ended.set()
+        if not self._fate.setdefault("served", False):
+            self._error = self._error or error
+            self._conclude()
+
+    def _conclude(self) -> None:
+        self._work, self._ended = None, True
+        with contextlib.suppress(RuntimeError):  # two threads may cancel it
+            self._end.release()
 
     def advance(self, patience: float) -> bool:
         _refuse_if_forked(self._pid)
-        if not self._ended.wait(patience) and self._deadline.left() == 0:
+        if not self._ended and self._end.acquire(timeout=patience):
+            self._conclude()  # wakes the next waiter
+        if not self._ended and self._deadline.left() == 0:
             self._end_in_line(_errors.TimeoutError("recv timed out behind an earlier receive"))
-        return self._ended.is_set()
+        return self._ended
 
     def outcome(self) -> Any:
         if self._error:
@@ -98,9 +105,6 @@ class Receive:
         self._end_in_line(_errors.CancelledError("recv was cancelled"))
         if request := self._request:
             request.cancel()
-
-    def drop(self) -> None:
-        """Its line sees it through."""
 
 
 class Lines:
@@ -116,7 +120,7 @@ class Lines:
             line = self.waiting.get(key)
             if line is None:
                 line = deque()
-                threading.Thread(None, self._serve, "gocomm-recv", (key, line), daemon=True).start()
+                _thread.start_new_thread(self._serve, (key, line))
                 self.waiting[key] = line
             line.append(receive)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref, c_size_t
+from ctypes import byref
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from gocomm._arguments import integer, seconds
 from gocomm._buffers import Buffer, describe, plain, readable
 from gocomm._calls import POLL_ANSWER, Arguments, Request, find, run, start, stop
 from gocomm._handle import Handle
-from gocomm._library import NO_WAIT, MessageStruct, lib
+from gocomm._library import NO_WAIT, MessageStruct, lib, size_t
 from gocomm._lines import Deadline, Lines, Receive, Runner
 
 ANY_SOURCE = -1
@@ -27,7 +27,7 @@ _FIRST_OFFER = 1024
 # Bytes a second that a poll allows for a message that has begun to arrive.
 _SLOWEST_LINK = 1e6
 
-_new_message = partial(MessageStruct.from_buffer_copy, bytes(MessageStruct()))
+_new_message = MessageStruct.factory()
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _receive_bytes(handle: object, source: int, tag: int, deadline: Deadline, ru
     message, capacity = _new_message(), _FIRST_OFFER
     while True:
         space = bytes(capacity)  # nobody sees it until the library has filled it
-        args = (handle, space, c_size_t(capacity), source, tag, byref(message))
+        args = (handle, space, size_t(capacity), source, tag, byref(message))
         try:
             run(lib.recv, args, deadline.left())
         except _errors.TruncatedError:
@@ -112,9 +112,7 @@ class Messages(Handle):
         if not (async_op or in_line) and (pointer := plain(out)) is not None:
             message = _new_message()
             try:
-                run(
-                    lib.recv, (handle, pointer, c_size_t(out.nbytes), *key, byref(message)), timeout
-                )
+                run(lib.recv, (handle, pointer, size_t(out.nbytes), *key, byref(message)), timeout)
             except _errors.TruncatedError as error:
                 error.size = message.size
                 raise
@@ -125,7 +123,7 @@ class Messages(Handle):
             work = partial(_receive_bytes, handle, source, tag, deadline)
         else:
             target, message = describe(out, "out", writable=True), _new_message()
-            args = (handle, target, c_size_t(target.nbytes), source, tag, byref(message))
+            args = (handle, target, size_t(target.nbytes), source, tag, byref(message))
             if async_op and not in_line:
                 explain = partial(_explain, message, target)
                 return start(lib.recv, args, timeout, target.result, explain)

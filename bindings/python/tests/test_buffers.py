@@ -39,6 +39,7 @@ def test_results_are_of_the_kind_of_x(data_job):
             assert comm.allgather(scalar).tolist() == [1.5, 1.5]
         assert comm.allgather(np.empty((0, 3))).shape == (2, 0, 3)
         assert comm.allreduce(np.broadcast_to(np.int8(2), (2, 2))).tolist() == [[4, 4], [4, 4]]
+        assert comm.allreduce(np.broadcast_arrays([1], [[1]])[0]).tolist() == [[2]]
         assert np.array_equal(comm.allreduce(np.frombuffer(GRID.tobytes())), 2 * GRID.ravel())
 
         text = b"from the root" if comm.rank == 0 else bytearray(13)
@@ -132,6 +133,11 @@ class OnDevice(Tensor):
         return 2, 0
 
 
+class Negated(Tensor):
+    def is_neg(self):
+        return True
+
+
 class CudaArray:
     @property
     def __cuda_array_interface__(self):
@@ -184,6 +190,7 @@ def test_recv_refuses_a_read_only_out_and_keeps_the_message(comm):
         (HoldsObject(), gocomm.InvalidArgumentError, "Python objects"),
         (np.ma.array([1, 2], mask=[0, 1]), gocomm.InvalidArgumentError, "mask"),
         (memoryview(np.zeros(1, ">i4,>f8")), gocomm.UnsupportedError, "byte-swapped"),
+        (Negated(GRID), gocomm.InvalidArgumentError, "resolve_neg"),
         (OnDevice(GRID), gocomm.UnsupportedError, "device memory"),
         (CudaArray(), gocomm.UnsupportedError, "device memory"),
     ],

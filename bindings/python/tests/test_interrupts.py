@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import random
 import signal
 import statistics
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 import gocomm
 from gocomm import _calls
-from ranks import post, reach, results
+from ranks import post, reach, results, until
 
 
 def interrupt(call):
@@ -117,10 +118,7 @@ def interrupt_at(step):
     steps, raised = itertools.count(), []
 
     def trace(frame, event, _):
-        if (
-            not frame.f_globals["__name__"].startswith("gocomm")
-            or frame.f_code.co_name == "__del__"
-        ):
+        if not frame.f_globals["__name__"].startswith("gocomm"):
             return None
         if event != "exception" and next(steps) == step:
             raised.append(step)
@@ -167,6 +165,32 @@ def test_an_interrupt_at_any_line_of_a_wait_loses_no_result(job):
         return step
 
     assert job.run(1, rank)[0] > 20
+
+
+def test_a_storm_of_real_interrupts_is_never_swallowed_and_leaks_no_buffer(job):
+    def rank(comm):
+        ignored, choice = [], random.Random(1)
+        sys.unraisablehook = ignored.append
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        calls = [
+            lambda: comm.recv(0, 1, bytearray(9), timeout=0.001),
+            lambda: comm.recv(0, 2, np.zeros(8)[::2], timeout=0.001, async_op=True),
+            lambda: comm.recv(0, 3, timeout=0.001, async_op=True),
+            lambda: comm.peer(0),
+        ]
+        for _ in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, choice.uniform(1e-5, 4e-4))
+                while not ignored:
+                    with contextlib.suppress(gocomm.TimeoutError):
+                        choice.choice(calls)()
+            except KeyboardInterrupt:
+                pass
+        assert not ignored
+        gc.collect()
+        until(lambda: comm.barrier() or not any(c.held for c in pending()), "the buffers' release")
+
+    job.run(1, rank)
 
 
 def test_a_signal_handler_may_communicate_inside_a_blocked_call(job):

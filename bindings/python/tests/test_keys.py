@@ -174,9 +174,10 @@ def test_a_rank_that_has_entered_finalize_still_answers(job):
         comm.check_peer_health(0)
         with pytest.raises(gocomm.NotFoundError):
             comm.get(0, "never")
+        gift = comm.get(0, "parting")
         with pytest.raises(gocomm.PeerLeftError):
             comm.recv(0)
-        return comm.get(0, "parting")
+        return gift
 
     assert job.run(2, rank) == [None, b"gift"]
 

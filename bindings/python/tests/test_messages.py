@@ -1,4 +1,3 @@
-import mmap
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -112,8 +111,8 @@ def test_a_message_longer_than_a_c_int(data_job):
     size = 2**31 + 8
 
     def rank(comm):
-        # Private pages that are only read take no memory.
-        data = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), "u8")
+        # Pages that are only read take no memory.
+        data = np.zeros(size // 8, "u8")
         marks = slice(None, None, 1 << 20)
         if comm.rank == 0:
             data[marks] = np.arange(1, 258)
