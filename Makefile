@@ -2,6 +2,7 @@
 # make demo       run the examples
 # make test       the tests; or one of test-go, test-c, test-asan and test-python
 # make test-pip   install the package into new venvs, and try it there
+# make chaos      a long run of random faults
 # make lint       the linters
 # make generate   rewrite the generated code
 # make install    under PREFIX
@@ -58,8 +59,10 @@ PYTHON_TOOLS := $(VENV)/has/python-tools
 CMAKE := $(VENV)/bin/cmake
 GOLANGCI_VERSION := 2.15.0
 
+# Debian's Python may lack ensurepip, which only root could add. Its own pip stands in.
 $(VENV)/has/pip:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV) || \
+	  { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(VENV)/bin/python install --quiet pip; }
 	@mkdir -p $(@D) && touch $@
 
 $(PYTHON_TOOLS): bindings/python/requirements-dev.txt $(VENV)/has/pip
@@ -87,7 +90,7 @@ IN_TREE := env PATH="$(OUT)/bin:$$PATH" PYTHONPATH="$(CURDIR)/bindings/python" \
 
 # $(call cmake_install,DIRECTORY,PREFIX,OPTIONS)
 define cmake_install
-	$(CMAKE) -S . -B $(1) --log-level=WARNING -DCMAKE_INSTALL_LIBDIR=lib -DGO="$$(command -v $(GO))" $(3)
+	$(CMAKE) -S . -B $(1) --log-level=NOTICE -DCMAKE_INSTALL_LIBDIR=lib -DGO="$$(command -v $(GO))" $(3)
 	$(CMAKE) --build $(1)
 	$(CMAKE) --install $(1) --prefix "$(2)"
 endef
@@ -115,13 +118,13 @@ test: test-go test-c test-asan test-python
 SERIAL_PACKAGES := $(addprefix gocomm/core/internal/,membership reduce schedule)
 
 test-go:
-	GOCOMM_INTERFACE=lo $(GO) test -race $(filter-out $(SERIAL_PACKAGES),$(shell $(GO) list -e ./...))
+	GOCOMM_INTERFACE=lo $(GO) test -race -count=1 $(filter-out $(SERIAL_PACKAGES),$(shell $(GO) list -e ./...))
 	$(GO) test $(SERIAL_PACKAGES)
 
 # The C tests see only an installed tree. $(call ctest,NAME,COMPILER FLAGS)
 define ctest
 	$(call cmake_install,$(BUILD)/cmake/$(1),$(OUT)/cmake/$(1)-prefix,-DCMAKE_C_FLAGS="-Werror $(2)")
-	$(CMAKE) -S bindings/c/tests -B $(BUILD)/cmake/$(1)-tests --log-level=WARNING \
+	$(CMAKE) -S bindings/c/tests -B $(BUILD)/cmake/$(1)-tests --log-level=NOTICE \
 	  -DCMAKE_PREFIX_PATH="$(OUT)/cmake/$(1)-prefix" -DSANITIZE="$(2)"
 	$(CMAKE) --build $(BUILD)/cmake/$(1)-tests --parallel 2
 	$(VENV)/bin/ctest --test-dir $(BUILD)/cmake/$(1)-tests --output-on-failure --no-tests=error $(CTEST_FLAGS)
@@ -161,3 +164,4 @@ generate: $(VENV)/has/grpcio-tools
 	$(GO) generate ./...
 
 -include bench/bench.mk
+-include tests/chaos.mk
