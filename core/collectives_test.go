@@ -348,52 +348,6 @@ func TestARootCannotRunAheadWithoutBound(t *testing.T) {
 	require.NoError(t, wait(last))
 }
 
-func TestSplit(t *testing.T) {
-	j := startJob(t, 5)
-	parts := make(job, 5)
-	j.all(t, func(c *core.Comm) error {
-		result, err := c.Do(ctx, core.Split([]int{0, 1, 0, 1, -1}[c.Rank()], -c.Rank()))
-		parts[c.Rank()] = result.Part
-		return err
-	})
-	require.Nil(t, parts[4])
-	even, odd := job{parts[2], parts[0]}, job{parts[3], parts[1]}
-	for _, part := range []job{even, odd} {
-		require.Equal(t, []int{0, 1, 2}, []int{part[0].Rank(), part[1].Rank(), part[0].Size()})
-		part.requireWorks(t)
-	}
-
-	require.NoError(t, do(j[2], core.Send([]byte("whole"), 0, 0)))
-	require.NoError(t, do(even[0], core.Send([]byte("part"), 1, 0)))
-	got, err := even[1].Do(ctx, core.Recv(make([]byte, 8), core.AnySource, 0))
-	require.NoError(t, err)
-	require.Equal(t, core.Result{Source: 0, Size: 4}, got)
-
-	require.NoError(t, j[2].Put("k", []byte("of rank 2"), 0))
-	require.NoError(t, j[2].Commit())
-	even.do(t, core.Fence(nil, core.Collect))
-	value, err := even[1].Get(ctx, 0, "k", core.Cached)
-	require.NoError(t, err)
-	require.Equal(t, "of rank 2", value)
-
-	_, err = even[0].Reform(ctx, 1, 0)
-	requireError(t, err, core.ErrInvalidArgument, -1, "split part")
-
-	// One part's end breaks that part alone.
-	require.NoError(t, odd[0].Finalize(ctx))
-	requireError(t, do(odd[1], core.Barrier()), core.ErrPeerLeft, 0, "rank 3 (", "finalized")
-	even.requireWorks(t)
-	j.requireWorks(t)
-
-	// A loss spares the parts that lack the rank, and an abort spares none.
-	require.NoError(t, j[4].Leave("done"))
-	requireError(t, do(j[0], core.Barrier()), core.ErrPeerLeft, 4)
-	even.requireWorks(t)
-	pending := start(t, even[0], core.Barrier())
-	require.NoError(t, j[1].Abort("enough"))
-	requireError(t, wait(pending), core.ErrPeerLeft, -1, "done")
-}
-
 func TestBadCollectiveArgumentsAreRefusedAndBreakNothing(t *testing.T) {
 	j := startJob(t, 2)
 	b := make([]byte, 64)

@@ -163,6 +163,7 @@ func (c *Comm) Finalize(ctx context.Context) error {
 	c.epoch.update(func() {})
 	c.group.Finish()
 	c.epoch.settle()
+	c.epoch.keys.Finalize(c.group.ID())
 	if !last {
 		return nil
 	}
@@ -177,7 +178,7 @@ func (c *Comm) Finalize(ctx context.Context) error {
 	if passed {
 		farewell = n.roster.Finished()
 	} else {
-		farewell = n.roster.Leave("it finalized", c.epoch.progress())
+		farewell = n.roster.Leave("it finalized", c.epoch.progress(0))
 	}
 	n.shutDown(errFinalized, farewell)
 	if err != nil {
@@ -194,7 +195,7 @@ func (c *Comm) awaitFinalizers(ctx context.Context) (passed bool, err error) {
 	barrier := ep.keys.BeginFinalize()
 	c.node.barrier.Store(barrier)
 	ctx, end := c.begin(ctx, finalizeName, barrier.Awaited, func() *status.Error {
-		if ep.cause != nil || ep.evicted || ep.closed != nil {
+		if ep.causes[0] != nil || ep.evicted || ep.closed != nil {
 			return broken
 		}
 		return nil

@@ -35,9 +35,10 @@ type epoch struct {
 	settling sync.Mutex // held while faults are told to the other ranks
 
 	mu      sync.Mutex
-	changed chan struct{} // closed and replaced whenever what follows changes
-	cause   *wire.Cause
+	changed chan struct{}          // closed and replaced whenever what follows changes
+	causes  map[uint64]*wire.Cause // by part or by a fence's set; 0 is the whole
 	gone    map[int]*status.Error
+	losses  []loss // in the order of their verdicts
 	overdue map[overdueKey]*status.Error
 	evicted bool
 	closed  *status.Error
@@ -47,7 +48,7 @@ type epoch struct {
 func newEpoch(n *node, view *wire.View) (*epoch, error) {
 	ep := &epoch{
 		node: n, view: view, ranks: make(map[uint64]int, len(view.GetMembers())), changed: make(chan struct{}),
-		gone: map[int]*status.Error{}, overdue: map[overdueKey]*status.Error{}, waits: map[*wait]struct{}{},
+		causes: map[uint64]*wire.Cause{}, gone: map[int]*status.Error{}, overdue: map[overdueKey]*status.Error{}, waits: map[*wait]struct{}{},
 	}
 	for rank, member := range view.GetMembers() {
 		ep.ranks[member.GetIncarnation()] = rank
@@ -117,9 +118,10 @@ func (ep *epoch) contacts(most int) (members []*wire.Member) {
 	return members
 }
 
-func (ep *epoch) progress() roster.Progress {
-	_, fences := ep.keys.Fences(keys.SetAll)
-	return roster.Progress{Collectives: ep.engine.Activity(0).Passed, Fences: fences}
+// progress says how far this rank has got in a part, or with 0 in the whole.
+func (ep *epoch) progress(part uint64) roster.Progress {
+	_, fences := ep.keys.Fences(part)
+	return roster.Progress{Collectives: ep.engine.Activity(part).Passed, Fences: fences}
 }
 
 func (ep *epoch) deliver(from uint64, message *wire.Envelope) {

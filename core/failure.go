@@ -66,12 +66,23 @@ func (ep *epoch) update(change func()) {
 	ep.changed = make(chan struct{})
 }
 
-// aborted returns the first cause once someone has aborted or reformed. The caller holds the lock.
-func (ep *epoch) aborted() *status.Error {
-	if ep.cause.GetFatal() {
-		return ep.cause.Err()
+// aborted returns the first cause once someone has aborted the whole or this part,
+// or has started a reform. The caller holds the lock.
+func (ep *epoch) aborted(part uint64) *status.Error {
+	for _, cause := range []*wire.Cause{ep.causes[part], ep.causes[0]} {
+		if cause.GetFatal() {
+			return cause.Err()
+		}
 	}
 	return nil
+}
+
+// loss is a member that has gone.
+type loss struct {
+	rank int
+	// inGrace is set for a moment after it has left on purpose: a fence that it
+	// passed may still be on its way here.
+	inGrace bool
 }
 
 func (ep *epoch) verdict(rank int) *status.Error {
@@ -82,19 +93,16 @@ func (ep *epoch) verdict(rank int) *status.Error {
 
 func (ep *epoch) noteBroken(cause *wire.Cause) {
 	err, part := cause.Err(), cause.GetPart()
-	if part == 0 {
-		first := false
-		ep.update(func() {
-			first = ep.cause == nil
-			merged := proto.CloneOf(cause)
-			if !first { // The grace may have passed.
-				merged.SparedFences = min(merged.SparedFences, ep.cause.GetSparedFences())
-			}
-			ep.cause = merged
-		})
-		if first && err.Rank >= 0 && err.Rank < len(ep.view.GetMembers()) {
-			ep.node.client.Broken(ep.view.GetMembers()[err.Rank].GetIncarnation(), err.Message)
+	first := false
+	ep.update(func() {
+		merged := proto.CloneOf(cause)
+		if first = ep.causes[part] == nil; !first { // The grace may have passed.
+			merged.SparedFences = min(merged.SparedFences, ep.causes[part].GetSparedFences())
 		}
+		ep.causes[part] = merged
+	})
+	if first && part == 0 && err.Rank >= 0 && err.Rank < len(ep.view.GetMembers()) {
+		ep.node.client.Broken(ep.view.GetMembers()[err.Rank].GetIncarnation(), err.Message)
 	}
 	ep.engine.Break(part, err, cause.GetSparedCollectives(), cause.GetFatal())
 	// What is spared may still need a rank that is busy for hours. Only a mismatch
@@ -102,18 +110,22 @@ func (ep *epoch) noteBroken(cause *wire.Cause) {
 	if cause.GetSparedCollectives()+cause.GetSparedFences() > 0 && (err.Code != status.Mismatch || cause.GetFatal()) {
 		ep.node.tasks.After(ep.ctx, grace, func() {
 			ep.engine.Break(part, err, 0, false)
-			if part == 0 {
-				ep.update(func() { ep.cause.SparedFences = 0 })
-			}
+			ep.update(func() { ep.causes[part].SparedFences = 0 })
 		})
 	}
 }
 
 func (ep *epoch) noteGone(rank int, verdict *status.Error) {
-	ep.update(func() { ep.gone[rank] = verdict })
-	left := verdict.Code == status.PeerLeft
+	left, at := verdict.Code == status.PeerLeft, 0
+	ep.update(func() {
+		ep.gone[rank], at = verdict, len(ep.losses)
+		ep.losses = append(ep.losses, loss{rank, left})
+	})
 	if ep.engine.Gone(rank, verdict, !left); left {
-		ep.node.tasks.After(ep.ctx, grace, func() { ep.engine.Gone(rank, ep.verdict(rank), true) })
+		ep.node.tasks.After(ep.ctx, grace, func() {
+			ep.engine.Gone(rank, ep.verdict(rank), true)
+			ep.update(func() { ep.losses[at].inGrace = false })
+		})
 	}
 }
 
@@ -140,7 +152,7 @@ func (ep *epoch) await(ctx context.Context, patience time.Duration, condition fu
 // this process cannot use up the time.
 func (ep *epoch) awaitVerdict(ctx context.Context, rank int) bool {
 	ep.node.roster.Suspect(ep.view.GetEpoch(), rank)
-	explained := func() bool { return ep.gone[rank] != nil || ep.closed != nil || ep.cause.GetFatal() }
+	explained := func() bool { return ep.gone[rank] != nil || ep.closed != nil || ep.causes[0].GetFatal() }
 	for range 2 {
 		if ep.await(ctx, verdictWait/2, explained) {
 			return true
@@ -182,7 +194,7 @@ func (ep *epoch) settle() {
 		if fault.Overdue != 0 {
 			cause = ep.explainOverdue(fault)
 		}
-		ep.breakWith(fault.Group, cause, fault.Spared, ep.progress().Fences, fault.Fatal)
+		ep.breakWith(fault.Group, cause, fault.Spared, ep.progress(fault.Group).Fences, fault.Fatal)
 	}
 }
 

@@ -42,6 +42,19 @@ func TestAHealthCheckOfASilentRankChangesNothing(t *testing.T) {
 	require.EqualValues(t, 3, total)
 }
 
+func TestFinalizeCancelsAHealthCheck(t *testing.T) {
+	m := startMixedJob(t, 2, "shm", time.Hour)
+	m.child.freeze(t)
+	check := background(func() (bool, error) { return true, m.job[0].CheckPeerHealth(ctx, 1) })
+	requireError(t, m.job[0].CheckPeerHealth(soon(t), 1), core.ErrPeerUnavailable, 1)
+	finalized := background(func() (bool, error) { return true, m.job[0].Finalize(ctx) })
+	_, err := check()
+	requireError(t, err, core.ErrCancelled, -1)
+	m.child.kill()
+	_, err = finalized()
+	require.NoError(t, err)
+}
+
 func TestARestartedRankIsADifferentPeer(t *testing.T) {
 	for name, env := range map[string][]string{"new port": nil, "old port": {fmt.Sprint("GOCOMM_PORTS=", freePort(t))}} {
 		t.Run(name, func(t *testing.T) {

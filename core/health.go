@@ -38,6 +38,12 @@ func (c *Comm) probe(ctx context.Context, rank int) error {
 	ctx, cancel := withDefault(ctx, n.settings.FailureTimeout)
 	defer cancel()
 	defer context.AfterFunc(n.tasks.Context(), cancel)()
+	stop := cancel
+	defer n.current.Load().watch(&wait{doomed: c.cancelledByFinalize, cancel: func(error) {
+		if c.cancelledByFinalize() != nil { // A reform does not end it.
+			stop()
+		}
+	}})()
 	if verdict := ep.verdict(rank); verdict != nil {
 		if verdict.Code == status.PeerLeft && !c.replaced(member) {
 			return verdict

@@ -88,13 +88,13 @@ func (n *node) join(ctx context.Context) (*Comm, error) {
 
 // meet goes to the rendezvous, and from there to the members if a job is running.
 func (n *node) meet(ctx context.Context) error {
-	var hostErr error
 	if n.settings.HostPort != "" && n.settings.Rank == 0 {
-		// If the port is taken, it may be by a rendezvous that runs on its own, or by another rank 0.
-		n.server, hostErr = rendezvous.Start(n.settings)
+		if err := n.host(ctx); err != nil {
+			return err
+		}
 	}
 	for {
-		view, contacts, err := n.claim(ctx, hostErr)
+		view, contacts, err := n.claim(ctx)
 		if err != nil {
 			return err
 		}
@@ -109,25 +109,40 @@ func (n *node) meet(ctx context.Context) error {
 		if stop(); !errors.Is(err, roster.ErrNoContact) {
 			return err
 		}
-		hostErr = nil
 		if !tasks.Sleep(ctx, rejoinPause) {
 			return status.Errorf(status.From(ctx.Err()).Code, "%v: a job is running at that address, but %v", status.From(ctx.Err()), err)
 		}
 	}
 }
 
-func (n *node) claim(ctx context.Context, hostErr error) (*wire.View, []*wire.Member, error) {
-	if hostErr != nil {
-		probe, cancel := context.WithTimeout(ctx, time.Second)
-		defer cancel()
-		if _, err := rendezvous.Inquire(probe, n.endpoint, n.settings.Ticket.Addresses); err != nil {
-			code := status.From(hostErr).Code
-			if errors.Is(err, status.Denied) {
-				code = status.Denied
-			}
-			return nil, nil, status.Errorf(code, "rank 0 cannot serve the rendezvous: %v; nor is this job's there (%v)", hostErr, err)
+// host serves the rendezvous. Its port may be taken by one that runs on its own,
+// or by an earlier job's rank 0. This rank then takes over whenever that has gone.
+func (n *node) host(ctx context.Context) (err error) {
+	n.client.Unreachable = func() {
+		if n.server == nil {
+			n.server, err = rendezvous.Start(n.settings)
 		}
 	}
+	if n.client.Unreachable(); err == nil {
+		return nil
+	}
+	probe, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	_, answer := rendezvous.Inquire(probe, n.endpoint, n.settings.Ticket.Addresses)
+	if answer == nil {
+		return nil
+	}
+	if n.client.Unreachable(); err == nil {
+		return nil
+	}
+	code := status.From(err).Code
+	if errors.Is(answer, status.Denied) {
+		code = status.Denied
+	}
+	return status.Errorf(code, "rank 0 cannot serve the rendezvous: %v; nor is this job's there (%v)", err, answer)
+}
+
+func (n *node) claim(ctx context.Context) (*wire.View, []*wire.Member, error) {
 	defer n.logWhileWaiting("init", func() string { text, _ := n.client.Waiting(); return text })()
 	view, contacts, err := n.client.Claim(ctx)
 	if errors.Is(err, context.DeadlineExceeded) {

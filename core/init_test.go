@@ -93,6 +93,24 @@ func TestOneAddressServesJobAfterJob(t *testing.T) {
 	}
 }
 
+func TestTheNextRankZeroTakesOverTheAddress(t *testing.T) {
+	configure := hostPort(t, 2)
+	first, errs := initAll(configure(0), configure(1))
+	require.Equal(t, make([]error, 2), errs)
+	next := background(func() (job, error) {
+		j, errs := initAll(configure(0), configure(1))
+		return j, errors.Join(errs...)
+	})
+	nextEvent(t, first[0], core.EventJoiner)
+	nextEvent(t, first[0], core.EventJoiner)
+	first.finalize()
+	second, err := next()
+	require.NoError(t, err)
+	defer second.finalize()
+	require.Zero(t, second[0].Epoch())
+	second.requireWorks(t)
+}
+
 func TestRanksWaitForARendezvousThatStartsLater(t *testing.T) {
 	configure := hostPort(t, 2)
 	early := background(func() (*core.Comm, error) { return core.Init(ctx, configure(1)) })

@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"gocomm/core/internal/engine"
 	"gocomm/core/internal/keys"
 	"gocomm/internal/status"
-	"gocomm/internal/wire"
 )
 
 // quoted shows a key in a message.
@@ -75,7 +73,7 @@ func (c *Comm) fetch(ctx context.Context, name string, owner int, key string, wa
 		if ep.gone[owner] != nil {
 			return ep.gone[owner]
 		}
-		return ep.aborted()
+		return c.aborted()
 	})
 	defer end()
 	if ctx.Err() != nil && !errors.Is(ctx.Err(), context.DeadlineExceeded) {
@@ -91,6 +89,8 @@ func (c *Comm) fetch(ctx context.Context, name string, owner int, key string, wa
 	}
 	return value, err
 }
+
+func (c *Comm) aborted() *status.Error { return c.epoch.aborted(c.group.ID()) }
 
 // Publish gives a value a job-wide name, which goes with this rank.
 func (c *Comm) Publish(ctx context.Context, name string, value []byte) error {
@@ -132,7 +132,7 @@ func (ep *epoch) untilNextLoss(ctx context.Context) (context.Context, func()) {
 	ep.mu.Unlock()
 	unwatch := ep.watch(&wait{cancel: cancel, doomed: func() *status.Error {
 		if len(ep.gone) > known {
-			return ep.cause.Err()
+			return ep.causes[0].Err()
 		}
 		return nil
 	}})
@@ -146,7 +146,7 @@ func (c *Comm) withName(ctx context.Context, verb, name string, refusal error, f
 	call := verb + " of " + quoted(name)
 	err := c.check(refusal)
 	if err == nil {
-		ctx, end := c.begin(ctx, call, awaiting(), c.epoch.aborted)
+		ctx, end := c.begin(ctx, call, awaiting(), c.aborted)
 		defer end()
 		if err = context.Cause(ctx); err == nil {
 			err = f(ctx)
@@ -156,65 +156,4 @@ func (c *Comm) withName(ctx context.Context, verb, name string, refusal error, f
 		return c.fail(err, "%s", call)
 	}
 	return nil
-}
-
-// beginFence takes the fence's place in the order, and returns what completes it.
-func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, refusal error) {
-	ep := c.epoch
-	ranks, err := c.worldRanks(call.call.Counts)
-	if err = c.check(call.flags.check(Collect), err, ctx.Err()); err == nil && !slices.Contains(ranks, ep.rank) {
-		err = status.Errorf(status.InvalidArgument, "the list of ranks lacks the caller, rank %d", c.rank)
-	}
-	if err != nil {
-		return nil, c.fail(err, "fence")
-	}
-	fence := ep.keys.Begin(ranks, call.flags&Collect != 0)
-	name := fmt.Sprintf("fence #%d", fence.Number)
-	ctx, end := c.begin(ctx, name, fence.Awaited, func() *status.Error { return ep.doomsFence(fence) })
-	return func() error {
-		defer end()
-		if err := fence.Run(ctx); err != nil {
-			return c.fail(c.abandonFence(fence, name, err), "%s", name)
-		}
-		return nil
-	}, nil
-}
-
-// doomsFence runs under the lock. A fence among the living goes on after a loss.
-func (ep *epoch) doomsFence(fence *keys.Fence) *status.Error {
-	if fence.Set == keys.SetAll {
-		if ep.cause != nil && fence.Number > ep.cause.GetSparedFences() {
-			return ep.cause.Err()
-		}
-		return nil
-	}
-	for rank, verdict := range ep.gone {
-		if _, included := slices.BinarySearch(fence.Ranks, rank); included {
-			return verdict
-		}
-	}
-	return ep.aborted()
-}
-
-// abandonFence makes sure that no other rank waits in a fence that failed here,
-// or passes it later.
-func (c *Comm) abandonFence(fence *keys.Fence, name string, failure error) error {
-	ep, err := c.epoch, status.From(failure)
-	ep.mu.Lock()
-	known := ep.doomsFence(fence) != nil || ep.closed != nil
-	ep.mu.Unlock()
-	if known {
-		return err
-	}
-	cause := err
-	if err.Code == status.Timeout || err.Code == status.Cancelled {
-		cause = status.Blame(status.Aborted, ep.rank, "%s gave up its %s: %v", ep.view.Describe(ep.rank), name, err)
-	}
-	if err.Code == status.Timeout {
-		missing := ep.findMissing(fence.Ranks, &wire.Survey{FenceSet: fence.Set}, func(r *wire.Report) bool { return r.GetFences() < fence.Number })
-		err, cause = amend(err, missing), amend(cause, missing)
-	}
-	progress := ep.progress()
-	ep.breakWith(0, cause, progress.Collectives, progress.Fences, fence.Set != keys.SetAll)
-	return err
 }

@@ -1,9 +1,11 @@
 package core_test
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -111,6 +113,42 @@ func TestTheLargestValuesCrossAFence(t *testing.T) {
 	requireValue(t, j[2], 0, "big", core.Refresh, string(pattern(16<<20, 0)))
 }
 
+func TestAnOvertakenFenceBringsNoStaleValue(t *testing.T) {
+	j := startJob(t, 3)
+	commit(t, j[0], "key", "old", 0)
+	slow := start(t, j[0], core.Fence(nil, core.Collect))
+	commit(t, j[0], "key", "new", 0)
+	j[:2].do(t, core.Fence([]int{0, 1}, 0))
+	j[1:].do(t, core.Fence(nil, core.Collect))
+	require.NoError(t, wait(slow))
+	requireValue(t, j[1], 0, "key", 0, "new")
+}
+
+func TestASubsetFenceNamesTheFirstCause(t *testing.T) {
+	m := startMixedJob(t, 4, "shm", patience)
+	m.child.kill()
+	nextEvent(t, m.job[0], core.EventFailed)
+	require.NoError(t, m.job[1].Leave("because of that"))
+	nextEvent(t, m.job[0], core.EventLeft)
+	for range 10 {
+		requireError(t, do(m.job[0], core.Fence([]int{0, 1, 3}, 0)), core.ErrPeerUnavailable, 3)
+	}
+}
+
+func TestAPublishThatGaveUpHoldsNoName(t *testing.T) {
+	j := startJob(t, 3)
+	for i := range 200 {
+		name := fmt.Sprint("name", i)
+		hasty, cancel := context.WithTimeout(ctx, time.Duration(i)*time.Microsecond)
+		if err := j[0].Publish(hasty, name, nil); err != nil {
+			require.NoError(t, j[1].Publish(ctx, name, nil))
+		}
+		cancel()
+		_, err := j[2].Lookup(ctx, name, core.NoWait)
+		require.NoError(t, err)
+	}
+}
+
 func TestFencesMatchInTheOrderOfTheirStart(t *testing.T) {
 	j := startJob(t, 3)
 	var requests []core.Request
@@ -178,6 +216,7 @@ func TestAFinalizingRankStillAnswers(t *testing.T) {
 	requireError(t, err, core.ErrNotFound, -1, "finalized")
 	require.NoError(t, j[1].CheckPeerHealth(ctx, 0))
 	require.NoError(t, receive(j[1], []byte("last"), 0, 0))
+	requireError(t, do(j[1], core.Probe(0, core.AnyTag, core.NoWait)), core.ErrNotFound, -1)
 	require.NoError(t, j[1].Finalize(ctx))
 	_, err = finalized()
 	require.NoError(t, err)

@@ -128,7 +128,10 @@ func (c *Comm) Leave(reason string) error {
 	}
 	ep, reason := n.current.Load(), reasonText(reason)
 	left := status.Blame(status.PeerLeft, ep.rank, "this rank has left the job: %s", reason)
-	n.shutDown(left, n.roster.Leave(reason, ep.progress()))
+	ep.settle()
+	farewell := n.roster.Leave(reason, ep.progress(0))
+	ep.engine.Depart()
+	n.shutDown(left, farewell)
 	return nil
 }
 
@@ -140,7 +143,8 @@ func (c *Comm) Abort(reason string) error {
 	ep := c.epoch
 	ep.settle()
 	cause := status.Blame(status.Aborted, ep.rank, "%s aborted: %s", ep.view.Describe(ep.rank), reasonText(reason))
-	ep.breakWith(c.group.ID(), cause, ep.engine.Activity(c.group.ID()).Passed, ep.progress().Fences, true)
+	progress := ep.progress(c.group.ID())
+	ep.breakWith(c.group.ID(), cause, progress.Collectives, progress.Fences, true)
 	return nil
 }
 
@@ -164,7 +168,7 @@ func (c *Comm) Reform(ctx context.Context, minSize int, flags Flags) (next *Comm
 	err = c.decide(ctx, "reform", flags, refusal, func(ctx context.Context) error {
 		n := c.node
 		c.epoch.settle()
-		_, err := n.roster.Reform(ctx, c.Epoch(), max(minSize, 1), flags&Force != 0, c.epoch.progress(), n.store.Names())
+		_, err := n.roster.Reform(ctx, c.Epoch(), max(minSize, 1), flags&Force != 0, c.epoch.progress(0), n.store.Names())
 		if err == nil {
 			next, err = n.handOut(c)
 		}

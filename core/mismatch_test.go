@@ -3,6 +3,7 @@ package core_test
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -97,6 +98,19 @@ func TestAMismatchSparesEarlierCollectives(t *testing.T) {
 	}
 	first(j[2])
 	requireError(t, do(j[2], core.Barrier()), core.ErrMismatch, anyRank, "#2")
+}
+
+func TestRanksThatOnlySendLearnOfAMismatch(t *testing.T) {
+	eachTransport(t, 2, func(t *testing.T, j job) {
+		for _, err := range j.each(func(c *core.Comm) (err error) {
+			for deadline := time.Now().Add(patience); err == nil && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+				err = do(c, core.Broadcast([]byte{0}, 1, core.Uint8, c.Rank()))
+			}
+			return err
+		}) {
+			requireError(t, err, core.ErrMismatch, anyRank, "collective #1")
+		}
+	})
 }
 
 func TestFinalizeReportsAMismatchThatNoCallDid(t *testing.T) {

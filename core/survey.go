@@ -57,7 +57,7 @@ func (n *node) report(survey *wire.Survey) *wire.Report {
 	}
 	var oldest *wait
 	ep.mu.Lock()
-	report.Broken = ep.cause.GetText()
+	report.Broken = ep.causes[0].GetText()
 	for w := range ep.waits {
 		if w.comm != nil && (oldest == nil || w.since.Before(oldest.since)) {
 			oldest = w

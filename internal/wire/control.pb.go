@@ -141,6 +141,7 @@ type Envelope struct {
 	//	*Envelope_Survey
 	//	*Envelope_Report
 	//	*Envelope_Notice
+	//	*Envelope_AwaitFinalize
 	Body          isEnvelope_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -294,6 +295,15 @@ func (x *Envelope) GetNotice() *Notice {
 	return nil
 }
 
+func (x *Envelope) GetAwaitFinalize() uint64 {
+	if x != nil {
+		if x, ok := x.Body.(*Envelope_AwaitFinalize); ok {
+			return x.AwaitFinalize
+		}
+	}
+	return 0
+}
+
 type isEnvelope_Body interface {
 	isEnvelope_Body()
 }
@@ -338,6 +348,10 @@ type Envelope_Notice struct {
 	Notice *Notice `protobuf:"bytes,13,opt,name=notice,proto3,oneof"`
 }
 
+type Envelope_AwaitFinalize struct {
+	AwaitFinalize uint64 `protobuf:"fixed64,14,opt,name=await_finalize,json=awaitFinalize,proto3,oneof"` // answered once that part (0: the whole) is finalized
+}
+
 func (*Envelope_Cancel) isEnvelope_Body() {}
 
 func (*Envelope_Failure) isEnvelope_Body() {}
@@ -357,6 +371,8 @@ func (*Envelope_Survey) isEnvelope_Body() {}
 func (*Envelope_Report) isEnvelope_Body() {}
 
 func (*Envelope_Notice) isEnvelope_Body() {}
+
+func (*Envelope_AwaitFinalize) isEnvelope_Body() {}
 
 // Failure answers a request that could not be served.
 type Failure struct {
@@ -482,12 +498,14 @@ func (x *Get) GetPublished() bool {
 
 // Entry is one version of a key.
 type Entry struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Rank          uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
-	Key           []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	Version       uint64                 `protobuf:"varint,3,opt,name=version,proto3" json:"version,omitempty"` // the owner's commit that wrote it
-	Value         []byte                 `protobuf:"bytes,4,opt,name=value,proto3" json:"value,omitempty"`
-	Omitted       bool                   `protobuf:"varint,5,opt,name=omitted,proto3" json:"omitted,omitempty"` // no value: it only says that older versions are stale
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Rank    uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
+	Key     []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	Version uint64                 `protobuf:"varint,3,opt,name=version,proto3" json:"version,omitempty"` // the owner's commit that wrote it
+	Value   []byte                 `protobuf:"bytes,4,opt,name=value,proto3" json:"value,omitempty"`
+	Omitted bool                   `protobuf:"varint,5,opt,name=omitted,proto3" json:"omitted,omitempty"` // no value: it only says that older versions are stale
+	// An older version may yet come with a fence that its owner entered earlier.
+	Overtakes     bool `protobuf:"varint,6,opt,name=overtakes,proto3" json:"overtakes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -557,6 +575,13 @@ func (x *Entry) GetOmitted() bool {
 	return false
 }
 
+func (x *Entry) GetOvertakes() bool {
+	if x != nil {
+		return x.Overtakes
+	}
+	return false
+}
+
 // Name is a request to the rank that keeps a name's directory entry. The
 // answer to FIND and AWAIT is an Entry with the publisher's rank.
 type Name struct {
@@ -614,7 +639,7 @@ func (x *Name) GetName() []byte {
 // Fence travels up a tree of the fence's ranks, and then down it.
 type Fence struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
-	Set     uint64                 `protobuf:"fixed64,1,opt,name=set,proto3" json:"set,omitempty"` // identifies the ranks; 0 is all, and 1 is finalize
+	Set     uint64                 `protobuf:"fixed64,1,opt,name=set,proto3" json:"set,omitempty"` // identifies the communicator and its ranks; 0 is all, and 1 is finalize
 	Number  uint64                 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
 	Collect bool                   `protobuf:"varint,3,opt,name=collect,proto3" json:"collect,omitempty"`
 	More    bool                   `protobuf:"varint,4,opt,name=more,proto3" json:"more,omitempty"` // further parts follow
@@ -1037,7 +1062,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\vgocomm.wire\x1a\x1ainternal/wire/member.proto\x1a\x1einternal/wire/membership.proto\"\x8e\x04\n" +
+	"\x1binternal/wire/control.proto\x12\vgocomm.wire\x1a\x1ainternal/wire/member.proto\x1a\x1einternal/wire/membership.proto\"\xb7\x04\n" +
 	"\bEnvelope\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x19\n" +
 	"\breply_to\x18\x02 \x01(\x04R\areplyTo\x12\x14\n" +
@@ -1054,7 +1079,8 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	" \x01(\v2\x12.gocomm.wire.FenceH\x00R\x05fence\x12-\n" +
 	"\x06survey\x18\v \x01(\v2\x13.gocomm.wire.SurveyH\x00R\x06survey\x12-\n" +
 	"\x06report\x18\f \x01(\v2\x13.gocomm.wire.ReportH\x00R\x06report\x12-\n" +
-	"\x06notice\x18\r \x01(\v2\x13.gocomm.wire.NoticeH\x00R\x06noticeB\x06\n" +
+	"\x06notice\x18\r \x01(\v2\x13.gocomm.wire.NoticeH\x00R\x06notice\x12'\n" +
+	"\x0eawait_finalize\x18\x0e \x01(\x06H\x00R\rawaitFinalizeB\x06\n" +
 	"\x04body\"I\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x12\x12\n" +
@@ -1063,13 +1089,14 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x03Get\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x12\n" +
 	"\x04wait\x18\x02 \x01(\bR\x04wait\x12\x1c\n" +
-	"\tpublished\x18\x03 \x01(\bR\tpublished\"w\n" +
+	"\tpublished\x18\x03 \x01(\bR\tpublished\"\x95\x01\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x18\n" +
 	"\aversion\x18\x03 \x01(\x04R\aversion\x12\x14\n" +
 	"\x05value\x18\x04 \x01(\fR\x05value\x12\x18\n" +
-	"\aomitted\x18\x05 \x01(\bR\aomitted\"\x83\x01\n" +
+	"\aomitted\x18\x05 \x01(\bR\aomitted\x12\x1c\n" +
+	"\tovertakes\x18\x06 \x01(\bR\tovertakes\"\x83\x01\n" +
 	"\x04Name\x120\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x18.gocomm.wire.Name.ActionR\x06action\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\"5\n" +
@@ -1193,6 +1220,7 @@ func file_internal_wire_control_proto_init() {
 		(*Envelope_Survey)(nil),
 		(*Envelope_Report)(nil),
 		(*Envelope_Notice)(nil),
+		(*Envelope_AwaitFinalize)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

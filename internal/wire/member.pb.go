@@ -206,7 +206,8 @@ func (x *View) GetMembers() []*Member {
 // spared and set fatal.
 type Cause struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// 0 for the whole epoch, else the id of the one split part that is broken.
+	// 0 for the whole epoch, else the id of the split part, or of the set of ranks
+	// in a fence, that is broken.
 	Part   uint64 `protobuf:"fixed64,1,opt,name=part,proto3" json:"part,omitempty"`
 	Status uint32 `protobuf:"varint,2,opt,name=status,proto3" json:"status,omitempty"` // a status.Code
 	Rank   int32  `protobuf:"zigzag32,3,opt,name=rank,proto3" json:"rank,omitempty"`   // the rank at fault in the whole view, or -1

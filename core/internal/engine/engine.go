@@ -58,6 +58,7 @@ type Engine struct {
 	knocking atomic.Int32 // threads that wait for mu
 
 	groups    map[uint64]*Group
+	retired   map[uint64]retired
 	peers     []*peer // by rank; nil until needed
 	linked    []*peer
 	active    []*peer // those that a pending operation involves
@@ -84,7 +85,7 @@ type Engine struct {
 // New starts an engine with no links.
 func New(config Config) (*Engine, error) {
 	size := len(config.View.GetMembers())
-	e := &Engine{Config: config, groups: map[uint64]*Group{}, peers: make([]*peer, size)}
+	e := &Engine{Config: config, groups: map[uint64]*Group{}, retired: map[uint64]retired{}, peers: make([]*peer, size)}
 	e.base, e.due = time.Now(), never
 	if err := e.poller.open(); err != nil {
 		return nil, err

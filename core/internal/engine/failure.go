@@ -219,7 +219,7 @@ func (e *Engine) bury(p *peer) {
 	for _, g := range e.groups {
 		e.dropUnexpected(g, useless)
 		if g != e.world && g.RankOf(p.rank) >= 0 {
-			e.breakGroup(g, p.gone, 0, false)
+			e.breakGroup(g, p.gone, g.finishedBy(p), false)
 		}
 	}
 	e.review(p)
@@ -233,6 +233,19 @@ func (e *Engine) onFinished(p *peer, g *Group, collectives uint64) {
 		g.finishers[p] = collectives
 		e.review(p)
 	}
+}
+
+// finishedBy is how many of a part's collectives a rank that is gone is known to have done its share of.
+func (g *Group) finishedBy(p *peer) uint64 {
+	if p.gone.Code != status.PeerLeft {
+		return 0
+	}
+	for _, q := range g.quitters {
+		if q.peer == p {
+			return q.collectives
+		}
+	}
+	return g.finishers[p]
 }
 
 func (g *Group) hasFinished(p *peer) bool {

@@ -52,9 +52,19 @@ func (e *Engine) group(id uint64) *Group {
 	g := e.groups[id]
 	if g == nil {
 		g = &Group{engine: e, id: id, spared: math.MaxUint64}
-		e.groups[id] = g
+		if r, ok := e.retired[id]; ok {
+			g.finished, g.passed, g.current, g.cause = true, r.passed, r.passed, r.cause
+		} else {
+			e.groups[id] = g
+		}
 	}
 	return g
+}
+
+// retired is all that is kept of a finalized part: enough to answer a late peer.
+type retired struct {
+	passed uint64
+	cause  *status.Error
 }
 
 func (g *Group) define(members []int, rank, size int, layout *schedule.Layout) {
@@ -73,7 +83,7 @@ func (e *Engine) Part(id uint64, members []int, layout *schedule.Layout) *Group 
 		g.ranks[member] = rank
 		if p := e.peers[member]; p != nil && p.gone != nil {
 			g.unreported = append(g.unreported, p.gone)
-			e.breakGroup(g, p.gone, 0, false)
+			e.breakGroup(g, p.gone, g.finishedBy(p), false)
 		}
 	}
 	if e.world.fatal {
@@ -114,11 +124,29 @@ func (g *Group) Finish() {
 	if e.closed == nil {
 		e.sweep()
 	}
-	for _, other := range e.groups {
-		if other == g || g == e.world && other.size > 0 && !other.finished {
-			e.finishGroup(other)
+	if g != e.world {
+		e.finishGroup(g)
+		return
+	}
+	for _, each := range e.groups {
+		if each.size > 0 {
+			e.finishGroup(each)
 		}
 	}
+}
+
+// Depart tells the peers how far this rank got in each part, before it leaves the job.
+func (e *Engine) Depart() {
+	e.enter()
+	defer e.leave()
+	for _, g := range e.groups {
+		for _, p := range e.linked {
+			if g != e.world && g.RankOf(p.rank) >= 0 && e.closed == nil {
+				e.signal(p, link.Header{Kind: frameGaveUp, Group: g.id, Number: g.passed})
+			}
+		}
+	}
+	e.sweep()
 }
 
 func (e *Engine) finishGroup(g *Group) {
@@ -141,7 +169,8 @@ func (e *Engine) finishGroup(g *Group) {
 		}
 	}
 	if g != e.world {
-		g.history = nil // Only what answers a late peer is kept of a part.
+		delete(e.groups, g.id)
+		e.retired[g.id] = retired{g.passed, g.cause}
 	}
 	e.progress()
 }

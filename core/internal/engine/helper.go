@@ -67,7 +67,10 @@ func (h *helper) look() (helperAction, time.Duration) {
 	case h.sleeping:
 		h.parked = true
 		return helperRests, forever
-	case h.driven || len(h.followers) > 0 || visited && h.pending.count == 0:
+	case h.driven || len(h.followers) > 0:
+		return helperNaps, 0
+	case visited && h.pending.count == 0:
+		h.sweep() // Calls that never wait, such as a root's broadcasts, read no link.
 		return helperNaps, 0
 	}
 	h.nap = minNap

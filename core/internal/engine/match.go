@@ -50,7 +50,8 @@ func (e *Engine) startRecv(op *Op, noWait bool) {
 	if noWait || troubled {
 		e.sweep()
 	}
-	if troubled && op.posted {
+	// A poll needs nothing of a rank that has only finalized.
+	if troubled && op.posted && (!noWait || op.peer != Any && e.peers[op.peer].gone != nil) {
 		e.checkSenders(op)
 	}
 	if noWait && !op.done {

@@ -2,7 +2,6 @@ package keys
 
 import (
 	"context"
-	"errors"
 	"strings"
 	"sync"
 
@@ -27,9 +26,11 @@ type Exchange struct {
 	rank  int
 	peers Peers
 
-	mu      sync.Mutex
-	cache   map[cacheKey]cached
-	fetches map[*fetch]struct{}
+	mu              sync.Mutex
+	cache           map[cacheKey]cached
+	underWay        int             // gets and fences, whose answers may be overtaken
+	finalized       map[uint64]bool // parts, and 0 for the whole
+	finalizeWaiters waiters
 	fences
 	directory
 }
@@ -42,18 +43,13 @@ type cacheKey struct {
 type cached struct {
 	value   string
 	version uint64
-}
-
-// fetch is a get under way. Its answer may be overtaken by a fence that says
-// that it is stale, and must then stay out of the cache.
-type fetch struct {
-	cacheKey
-	oldest uint64
+	// evicted keeps out an older version that is still on its way.
+	evicted bool
 }
 
 // NewExchange starts with an empty cache, and with the names that the view carries over.
 func NewExchange(store *Store, view *wire.View, rank int, peers Peers) *Exchange {
-	x := &Exchange{store: store, view: view, rank: rank, peers: peers, cache: map[cacheKey]cached{}, fetches: map[*fetch]struct{}{}}
+	x := &Exchange{store: store, view: view, rank: rank, peers: peers, cache: map[cacheKey]cached{}, finalized: map[uint64]bool{}}
 	x.sets, x.inboxes, x.publishers = map[uint64]*set{}, map[fenceID]*inbox{}, map[string]int{}
 	for publisher, member := range view.GetMembers() {
 		for _, name := range member.GetNames() {
@@ -73,21 +69,20 @@ func (x *Exchange) Cached(rank int, key string) (string, bool) {
 	x.mu.Lock()
 	entry, ok := x.cache[cacheKey{rank, key}]
 	x.mu.Unlock()
-	return entry.value, ok
+	return entry.value, ok && !entry.evicted
 }
 
 // Fetch asks the owner, and caches the answer.
 func (x *Exchange) Fetch(ctx context.Context, rank int, key string, wait bool) (string, error) {
-	f := &fetch{cacheKey: cacheKey{rank, strings.Clone(key)}}
+	key = strings.Clone(key)
 	x.mu.Lock()
-	x.fetches[f] = struct{}{}
+	x.underWay++
 	x.mu.Unlock()
-	entry, err := x.ask(ctx, rank, &wire.Get{Key: bytesOf(f.key), Wait: wait})
+	entry, err := x.ask(ctx, rank, &wire.Get{Key: bytesOf(key), Wait: wait})
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	delete(x.fetches, f)
-	if err == nil && entry.GetVersion() >= f.oldest {
-		x.remember(f.cacheKey, entry)
+	if x.underWay--; err == nil {
+		x.remember(cacheKey{rank, key}, entry)
 	}
 	return stringOf(entry.GetValue()), err
 }
@@ -97,35 +92,46 @@ func (x *Exchange) ask(ctx context.Context, rank int, get *wire.Get) (*wire.Entr
 	return answer.GetEntry(), err
 }
 
-// finalized reports whether a rank entered finalize before ctx ended or it went.
-func (x *Exchange) finalized(ctx context.Context, rank int) bool {
-	_, err := x.ask(ctx, rank, &wire.Get{Wait: true})
-	return errors.Is(err, status.NotFound)
+// Finalize tells those who wait for it that this rank has finalized a part, or with 0 the whole.
+func (x *Exchange) Finalize(part uint64) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.finalized[part] = true
+	x.finalizeWaiters.wakeAll()
+}
+
+// finalizes reports whether a rank finalizes a part before ctx ends or it goes.
+func (x *Exchange) finalizes(ctx context.Context, rank int, part uint64) bool {
+	_, err := x.peers.Call(ctx, rank, &wire.Envelope{Body: &wire.Envelope_AwaitFinalize{AwaitFinalize: part}})
+	return err == nil
+}
+
+func (x *Exchange) awaitFinalize(ctx context.Context, part uint64) (err error) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for err == nil && !x.finalized[part] && !x.finalized[0] {
+		err = x.finalizeWaiters.wait(ctx, &x.mu, "")
+	}
+	return err
 }
 
 func (x *Exchange) remember(key cacheKey, entry *wire.Entry) {
 	if key.rank != x.rank && entry.GetVersion() >= x.cache[key].version {
-		x.cache[key] = cached{stringOf(entry.GetValue()), entry.GetVersion()}
+		x.cache[key] = cached{value: stringOf(entry.GetValue()), version: entry.GetVersion()}
 	}
 }
 
-// learn applies what a fence has gathered.
+// learn applies what a fence has gathered. The caller holds the lock.
 func (x *Exchange) learn(entries []*wire.Entry) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	fetches := map[cacheKey][]*fetch{}
-	for f := range x.fetches {
-		fetches[f.cacheKey] = append(fetches[f.cacheKey], f)
-	}
 	for _, entry := range entries {
-		key := cacheKey{int(entry.GetRank()), stringOf(entry.GetKey())}
-		if !entry.GetOmitted() {
+		switch key := (cacheKey{int(entry.GetRank()), stringOf(entry.GetKey())}); {
+		case !entry.GetOmitted():
 			x.remember(key, entry)
-		} else if x.cache[key].version < entry.GetVersion() {
+		case x.cache[key].version >= entry.GetVersion():
+		case entry.GetOvertakes() || x.underWay > 1:
+			x.cache[key] = cached{version: entry.GetVersion(), evicted: true}
+		default:
 			delete(x.cache, key)
-		}
-		for _, f := range fetches[key] {
-			f.oldest = max(f.oldest, entry.GetVersion())
 		}
 	}
 }
@@ -137,14 +143,18 @@ func (x *Exchange) Forget() {
 	x.cache, x.inboxes = map[cacheKey]cached{}, map[fenceID]*inbox{}
 }
 
-// Serve answers a rank's Get or Name request.
-func (x *Exchange) Serve(ctx context.Context, from int, request *wire.Envelope) (*wire.Envelope, error) {
+// Serve answers a rank's request.
+func (x *Exchange) Serve(ctx context.Context, from int, request *wire.Envelope) (_ *wire.Envelope, err error) {
 	var entry *wire.Entry
-	var err error = status.Errorf(status.Unsupported, "the request is of an unknown kind")
-	if get := request.GetGet(); get != nil {
-		entry, err = x.store.get(ctx, get)
-	} else if name := request.GetName(); name != nil {
-		entry, err = x.serveName(ctx, from, name)
+	switch body := request.GetBody().(type) {
+	case *wire.Envelope_Get:
+		entry, err = x.store.get(ctx, body.Get)
+	case *wire.Envelope_Name:
+		entry, err = x.serveName(ctx, from, body.Name)
+	case *wire.Envelope_AwaitFinalize:
+		err = x.awaitFinalize(ctx, body.AwaitFinalize)
+	default:
+		err = status.Errorf(status.Unsupported, "the request is of an unknown kind")
 	}
 	return &wire.Envelope{Body: &wire.Envelope_Entry{Entry: entry}}, err
 }

@@ -12,7 +12,7 @@ import (
 	"gocomm/internal/wire"
 )
 
-// The sets of ranks whose ids are not hashes.
+// The sets of ranks whose ids are not hashes. The set of all of a part's ranks has the part's id.
 const (
 	SetAll      = 0
 	SetFinalize = 1
@@ -31,14 +31,14 @@ const (
 type fences struct {
 	sets    map[uint64]*set
 	inboxes map[fenceID]*inbox
-	// Every rank has heard of our replacements up to version announced, and has
-	// our values up to version collected. A fence carries only what is newer.
-	announced, collected uint64
 }
 
 type set struct {
 	entered, passed uint64
 	last            chan struct{} // closed when the latest fence has ended
+	// Its ranks have heard of our replacements up to version announced, and have
+	// our values up to version collected. A fence carries only what is newer.
+	announced, collected uint64
 }
 
 type fenceID struct{ set, number uint64 }
@@ -52,8 +52,8 @@ type inbox struct {
 // Fence is one barrier. It goes up a binomial tree of its ranks and comes down
 // again, so nobody passes before the root has heard from all.
 type Fence struct {
-	Set, Number uint64
-	Ranks       []int // sorted; nil for all
+	Part, Set, Number uint64
+	Ranks             []int // sorted; nil for all
 
 	x        *Exchange
 	collect  bool
@@ -64,23 +64,27 @@ type Fence struct {
 	awaited  int // under x.mu; -1 if none
 }
 
-// Begin enters a fence over sorted ranks that include this one. Run must follow.
-func (x *Exchange) Begin(ranks []int, collect bool) *Fence {
-	id := uint64(SetAll)
-	if len(ranks) == len(x.view.GetMembers()) {
-		ranks = nil
+// Begin enters a fence of a part (0: the whole) of size ranks. ranks are those of
+// the epoch, sorted, and include this one. Run must follow.
+func (x *Exchange) Begin(part uint64, size int, ranks []int, collect bool) *Fence {
+	id := part
+	for i := 0; len(ranks) < size && i < len(ranks); i++ {
+		id = max(wire.Mix(id, uint64(ranks[i])), SetFinalize+1)
 	}
-	for _, rank := range ranks {
-		id = max(wire.Mix(id, uint64(rank)), SetFinalize+1)
+	if id == SetAll {
+		ranks = nil
 	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	f := x.enter(id, ranks)
-	collected := x.collected
-	if f.collect = collect; !collect {
+	collected := x.sets[id].collected
+	if f.Part, f.collect = part, collect; !collect {
 		collected = math.MaxUint64
 	}
-	f.entries, f.version = x.store.changes(x.rank, collected, x.announced)
+	f.entries, f.version = x.store.changes(x.rank, collected, x.sets[id].announced)
+	for _, entry := range f.entries {
+		entry.Overtakes = x.underWay > 1
+	}
 	return f
 }
 
@@ -98,6 +102,7 @@ func (x *Exchange) enter(id uint64, ranks []int) *Fence {
 		x.sets[id] = s
 	}
 	s.entered++
+	x.underWay++
 	f := &Fence{Set: id, Number: s.entered, Ranks: ranks, x: x, previous: s.last, ended: make(chan struct{}), awaited: -1}
 	s.last = f.ended
 	return f
@@ -155,6 +160,7 @@ func (f *Fence) Run(ctx context.Context) error {
 		x.mu.Lock()
 		defer x.mu.Unlock()
 		delete(x.inboxes, fenceID{f.Set, f.Number})
+		x.underWay--
 		close(f.ended)
 	}()
 	if f.previous != nil {
@@ -178,14 +184,12 @@ func (f *Fence) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	x.learn(all.GetEntries())
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.sets[f.Set].passed = f.Number
-	if f.Set == SetAll {
-		if x.announced = f.version; f.collect {
-			x.collected = f.version
-		}
+	x.learn(all.GetEntries())
+	s := x.sets[f.Set]
+	if s.passed, s.announced = f.Number, f.version; f.collect {
+		s.collected = f.version
 	}
 	return nil
 }
@@ -267,7 +271,7 @@ func (f *Fence) receive(ctx context.Context, rank int) ([]byte, error) {
 			ended = true
 		case <-watch.C:
 			x.peers.Go(func() {
-				if f.Set != SetFinalize && x.finalized(ctx, rank) {
+				if f.Set != SetFinalize && x.finalizes(ctx, rank, f.Part) {
 					cancel(status.Blame(status.PeerLeft, rank, "%s left: it finalized without entering this fence", x.view.Describe(rank)))
 				}
 			})

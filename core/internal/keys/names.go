@@ -20,8 +20,8 @@ type directory struct {
 	nameWaiters waiters
 }
 
-// retryPause spaces a lookup's tries while the directory lags behind a publisher.
-const retryPause = 10 * time.Millisecond
+// retryPause spaces a lookup's tries while the directory names a rank that gave up on its publish.
+const retryPause = 50 * time.Millisecond
 
 var errUnpublished = status.Errorf(status.NotFound, "no rank has published it")
 
@@ -39,8 +39,13 @@ func (x *Exchange) serveName(ctx context.Context, from int, request *wire.Name) 
 		publisher, known := x.publishers[name]
 		switch request.GetAction() {
 		case wire.Name_CLAIM:
-			if known && publisher != from && x.peers.Verdict(publisher) == nil {
-				return nil, x.taken(publisher)
+			if known && publisher != from {
+				if err := x.checkVacant(ctx, name, publisher); err != nil {
+					return nil, err
+				}
+				if now, still := x.publishers[name]; still && now != publisher {
+					continue
+				}
 			}
 			x.publishers[name] = from
 			x.nameWaiters.wake(name)
@@ -63,6 +68,21 @@ func (x *Exchange) serveName(ctx context.Context, from int, request *wire.Name) 
 	}
 }
 
+// checkVacant asks the recorded publisher, who may have gone, or given up on its
+// publish. It releases the lock meanwhile.
+func (x *Exchange) checkVacant(ctx context.Context, name string, publisher int) error {
+	x.mu.Unlock()
+	defer x.mu.Lock()
+	switch _, err := x.ask(ctx, publisher, &wire.Get{Key: bytesOf(name), Published: true}); {
+	case err == nil:
+		return x.taken(publisher)
+	case errors.Is(err, status.NotFound) || x.peers.Verdict(publisher) != nil:
+		return nil
+	default:
+		return err
+	}
+}
+
 func (x *Exchange) taken(publisher int) error {
 	return status.Blame(status.InvalidArgument, publisher, "%s has published that name", x.view.Describe(publisher))
 }
@@ -77,23 +97,22 @@ func (x *Exchange) askHome(ctx context.Context, action wire.Name_Action, name st
 // Publish makes a name known, or replaces its value.
 func (x *Exchange) Publish(ctx context.Context, name string, value []byte) error {
 	name = strings.Clone(name)
-	if !x.store.hasName(name) {
-		_, homeless, err := x.askHome(ctx, wire.Name_CLAIM, name)
-		if homeless {
-			var found *wire.Entry
-			if found, err = x.search(ctx, name, false); err == nil {
-				err = x.taken(int(found.GetRank()))
-			} else if errors.Is(err, status.NotFound) {
-				err = nil
-			}
-		}
-		if err != nil {
-			return err
+	// The value is in place before the home can send anyone here for it.
+	isNew, err := x.store.setName(name, string(value))
+	if !isNew {
+		return err
+	}
+	_, homeless, err := x.askHome(ctx, wire.Name_CLAIM, name)
+	if homeless {
+		var found *wire.Entry
+		if found, err = x.search(ctx, name, false, x.rank); err == nil {
+			err = x.taken(int(found.GetRank()))
+		} else if errors.Is(err, status.NotFound) {
+			err = nil
 		}
 	}
-	err := x.store.setName(name, string(value))
 	if err != nil {
-		_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
+		x.store.deleteName(name)
 	}
 	return err
 }
@@ -139,7 +158,7 @@ func (x *Exchange) Lookup(ctx context.Context, name string, wait bool) (string, 
 func (x *Exchange) allFinalized(ctx context.Context) bool {
 	tasks.Sleep(ctx, watchAfter)
 	for rank := range x.view.GetMembers() {
-		if rank != x.rank && !x.finalized(ctx, rank) && x.peers.Verdict(rank) == nil {
+		if rank != x.rank && !x.finalizes(ctx, rank, 0) && x.peers.Verdict(rank) == nil {
 			return false
 		}
 	}
@@ -155,7 +174,7 @@ func (x *Exchange) find(ctx context.Context, name string, wait bool) (*wire.Entr
 	for {
 		publisher, homeless, err := x.askHome(ctx, action, name)
 		if homeless {
-			return x.search(ctx, name, wait)
+			return x.search(ctx, name, wait, status.NoRank)
 		}
 		if err != nil {
 			return nil, err
@@ -174,8 +193,8 @@ func (x *Exchange) find(ctx context.Context, name string, wait bool) (*wire.Entr
 	}
 }
 
-// search asks every living rank for a name.
-func (x *Exchange) search(ctx context.Context, name string, wait bool) (*wire.Entry, error) {
+// search asks every living rank but one for a name.
+func (x *Exchange) search(ctx context.Context, name string, wait bool, except int) (*wire.Entry, error) {
 	asking, cancel := context.WithCancel(ctx)
 	defer cancel()
 	size := len(x.view.GetMembers())
@@ -184,6 +203,9 @@ func (x *Exchange) search(ctx context.Context, name string, wait bool) (*wire.En
 		x.peers.Go(func() {
 			var found *wire.Entry
 			defer func() { answers <- found }()
+			if rank == except {
+				return
+			}
 			if entry, err := x.ask(asking, rank, &wire.Get{Key: bytesOf(name), Published: true, Wait: wait}); err == nil {
 				found = &wire.Entry{Rank: uint32(rank), Value: entry.GetValue()}
 			}

@@ -88,7 +88,7 @@ func (s *Store) Commit() {
 		s.committed[key] = s.byAge.PushBack(it)
 		s.keyWaiters.wake(key)
 	}
-	clear(s.staged)
+	s.staged = map[string]*item{} // A cleared map would stay as slow as it was large.
 }
 
 // Close says that nothing more will be committed: requests for other keys end.
@@ -116,8 +116,7 @@ func (s *Store) peek(key string) (string, bool) {
 	return "", false
 }
 
-// get answers a request. Nobody can put the empty key, so waiting for that one is
-// waiting for the owner to finalize.
+// get answers a request.
 func (s *Store) get(ctx context.Context, request *wire.Get) (*wire.Entry, error) {
 	key, waiters := string(request.GetKey()), &s.keyWaiters
 	if request.GetPublished() {
@@ -166,18 +165,19 @@ func (s *Store) changes(rank int, collected, announced uint64) (entries []*wire.
 	return entries, s.version
 }
 
-func (s *Store) setName(name, value string) error {
+// setName reports whether the name is new.
+func (s *Store) setName(name, value string) (isNew bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if _, had := s.names[name]; !had {
 		if s.nameBytes+len(name) > maxNameBytes {
-			return status.Errorf(status.Limit, "this rank's published names would pass the limit of %d KiB in all", maxNameBytes>>10)
+			return false, status.Errorf(status.Limit, "this rank's published names would pass the limit of %d KiB in all", maxNameBytes>>10)
 		}
-		s.nameBytes += len(name)
+		s.nameBytes, isNew = s.nameBytes+len(name), true
 	}
 	s.names[name] = value
 	s.nameWaiters.wake(name)
-	return nil
+	return isNew, nil
 }
 
 func (s *Store) hasName(name string) bool {

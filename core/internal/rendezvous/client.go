@@ -42,6 +42,8 @@ type Client struct {
 	Settings *settings.Settings
 	Self     *wire.Member
 	Watcher  Watcher
+	// Unreachable, if set, runs each time that Claim finds no rendezvous.
+	Unreachable func()
 
 	mu         sync.Mutex
 	visit      *visit
@@ -80,6 +82,9 @@ func (c *Client) Claim(ctx context.Context) (*wire.View, []*wire.Member, error) 
 			c.mu.Lock()
 			c.trouble, c.roll = err, nil
 			c.mu.Unlock()
+		}
+		if c.Unreachable != nil {
+			c.Unreachable()
 		}
 		if !tasks.Sleep(ctx, pause) {
 			return nil, nil, context.Cause(ctx)

@@ -16,6 +16,9 @@ import (
 // waiting process gets it.
 const rollEvery = 50 * time.Millisecond
 
+// promptRoll is the largest job in which a process is told that at once when it arrives.
+const promptRoll = 256
+
 // forming is a job that has not started yet.
 type forming struct {
 	waiting  map[*visitor]bool
@@ -83,10 +86,12 @@ func (s *Server) admit(v *visitor, slot, size int) {
 		}
 		if len(s.waiting) == size {
 			s.found(size)
-		} else {
-			v.reply(s.roll())
-			s.scheduleRoll()
+			return
 		}
+		if size <= promptRoll {
+			v.reply(s.roll())
+		}
+		s.scheduleRoll()
 	}
 }
 
@@ -156,7 +161,7 @@ func (s *Server) scheduleRoll() {
 	}
 	s.rollDue = true
 	group := s.endpoint.Tasks
-	group.After(group.Context(), rollEvery*time.Duration(1+s.formingSize()/16), func() {
+	group.After(group.Context(), rollEvery*time.Duration(1+min(s.formingSize()/16, 200)), func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.rollDue = false

@@ -1,0 +1,89 @@
+package core
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"gocomm/core/internal/keys"
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// fence is a fence that this rank has entered.
+type fence struct {
+	*keys.Fence
+	comm   *Comm
+	name   string
+	losses int // how many there had been by then
+}
+
+// beginFence takes the fence's place in the order, and returns what completes it.
+func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, refusal error) {
+	ep := c.epoch
+	ranks, err := c.worldRanks(call.call.Counts)
+	if err = c.check(call.flags.check(Collect), err, ctx.Err()); err == nil && !slices.Contains(ranks, ep.rank) {
+		err = status.Errorf(status.InvalidArgument, "the list of ranks lacks the caller, rank %d", c.rank)
+	}
+	if err != nil {
+		return nil, c.fail(err, "fence")
+	}
+	ep.mu.Lock()
+	f := &fence{comm: c, losses: len(ep.losses)}
+	ep.mu.Unlock()
+	f.Fence = ep.keys.Begin(c.group.ID(), c.size, ranks, call.flags&Collect != 0)
+	f.name = fmt.Sprintf("fence #%d", f.Number)
+	ctx, end := c.begin(ctx, f.name, f.Awaited, f.doomed)
+	return func() error {
+		defer end()
+		if err := f.Run(ctx); err != nil {
+			return c.fail(f.abandon(status.From(err)), "%s", f.name)
+		}
+		return nil
+	}, nil
+}
+
+// doomed runs under the epoch's lock. A fence among the living goes on after a loss.
+func (f *fence) doomed() *status.Error {
+	ep := f.comm.epoch
+	if cause := ep.causes[f.Set]; cause != nil && f.Number > cause.GetSparedFences() {
+		return cause.Err()
+	}
+	if f.Set == keys.SetAll {
+		return nil
+	}
+	for i, loss := range ep.losses {
+		if _, included := slices.BinarySearch(f.Ranks, loss.rank); included && (!loss.inGrace || i < f.losses) {
+			return ep.gone[loss.rank]
+		}
+	}
+	if f.Set == f.Part {
+		return ep.aborted(0)
+	}
+	return ep.aborted(f.Part)
+}
+
+// abandon makes sure that no other rank waits in a fence that failed here, or passes it later.
+func (f *fence) abandon(err *status.Error) error {
+	ep := f.comm.epoch
+	ep.mu.Lock()
+	known := f.doomed() != nil || ep.closed != nil
+	ep.mu.Unlock()
+	if known {
+		return err
+	}
+	cause := err
+	if err.Code == status.Timeout || err.Code == status.Cancelled {
+		cause = status.Blame(status.Aborted, ep.rank, "%s gave up its %s: %v", ep.view.Describe(ep.rank), f.name, err)
+	}
+	if err.Code == status.Timeout {
+		missing := ep.findMissing(f.Ranks, &wire.Survey{FenceSet: f.Set}, func(r *wire.Report) bool { return r.GetFences() < f.Number })
+		err, cause = amend(err, missing), amend(cause, missing)
+	}
+	progress := ep.progress(f.Part)
+	ep.breakWith(f.Part, cause, progress.Collectives, progress.Fences, false)
+	if f.Set != f.Part {
+		ep.breakWith(f.Set, cause, 0, f.Number-1, false)
+	}
+	return err
+}
