@@ -203,7 +203,9 @@ func (m *Machine) carryApplicants() {
 		return a.stale || m.rankOf(a.fact.Member.Incarnation) >= 0
 	})
 	for _, a := range m.applicants {
-		// If one that was struck off comes back, the job must hear that another reform is due.
-		a.stale, a.told = a.fact.Withdrawn, !a.fact.Withdrawn
+		// The job must hear that another reform is due: now, or if one that was struck off comes back.
+		if a.stale, a.told = a.fact.Withdrawn, !a.fact.Withdrawn; a.told {
+			m.event(Joiner, -1, describeJoiner(a.fact.Member))
+		}
 	}
 }

@@ -103,6 +103,7 @@ func (m *Machine) down(incarnation uint64, trouble Trouble, why string) {
 		return
 	}
 	w.down, w.downAt, w.why = true, m.now, why
+	m.noteExhaustion(w, trouble == Exhausted)
 	switch {
 	case trouble == Closed && w.closedAt == 0:
 		// One fresh dial tells a reset from a death. An exit report tells it for less.
@@ -117,6 +118,21 @@ func (m *Machine) down(incarnation uint64, trouble Trouble, why string) {
 	case trouble != Unreachable || w.closedAt != 0:
 		w.refusedAt = m.awake
 		m.sweep()
+	}
+}
+
+// noteExhaustion names a shortage that lasts, before anyone takes it for a silence.
+func (m *Machine) noteExhaustion(w *watch, exhausted bool) {
+	switch {
+	case !exhausted:
+		w.exhaustedAt = 0
+	case w.exhaustedAt == 0:
+		w.exhaustedAt = m.awake
+	case m.awake-w.exhaustedAt >= m.interval():
+		m.merge(&wire.Cause{
+			Status: uint32(status.Limit), Rank: int32(m.rank), Fatal: true,
+			Text: fmt.Sprintf("%s cannot connect to rank %d: %s", m.view.Describe(m.rank), w.rank, w.why),
+		}, local)
 	}
 }
 
@@ -203,7 +219,9 @@ func (m *Machine) detect() {
 		again = false
 		for _, w := range m.watches.list {
 			if m.due(m.verdictAt(w)) && m.watches.find(w.peer.Incarnation) == w {
-				m.accuse(w)
+				if m.accuse(w); m.ended != nil {
+					return
+				}
 				again = true
 			}
 		}
@@ -241,6 +259,10 @@ func (m *Machine) accuse(w *watch) {
 		verdict.Kind, verdict.How = wire.Verdict_CLOSED, fmt.Sprintf("its connection closed, and it cannot be reached (%s)", w.why)
 	case w.refusedAt != 0:
 		verdict.Kind, verdict.How = wire.Verdict_CLOSED, fmt.Sprintf("it cannot be reached (%s)", w.why)
+	case w.exhaustedAt != 0:
+		// The fault is ours, and the peer will hold us lost. It must not go too.
+		m.exclude(fmt.Sprintf("it cannot connect to rank %d: %s", w.rank, w.why))
+		return
 	case w.down:
 		verdict.How = fmt.Sprintf("no answer to rank %d for %v (%s)", m.rank, m.timeout, w.why)
 	default:

@@ -34,8 +34,6 @@ func (m *Machine) learnIntent(intent *wire.Intent, from int) {
 		return
 	}
 	m.recordIntent(intent, from)
-	// The leaver gets the event too: a signal handler may have announced for it.
-	m.event(Leaving, rank, m.view.Describe(rank)+" is about to leave"+because(status.Printable(intent.Reason)))
 }
 
 func (m *Machine) recordIntent(intent *wire.Intent, from int) {
@@ -43,6 +41,8 @@ func (m *Machine) recordIntent(intent *wire.Intent, from int) {
 	m.intents[rank], m.leavers, m.rewire = intent, m.leavers.with(rank), true
 	news := m.fresh.add(from)
 	news.Intents = append(news.Intents, intent)
+	// The leaver gets the event too: a signal handler may have announced for it.
+	m.event(Leaving, rank, m.view.Describe(rank)+" is about to leave"+because(status.Printable(intent.Reason)))
 }
 
 // Leave ends this member's part, and floods that. The host writes the message

@@ -163,7 +163,9 @@ func (m *Machine) begin() { m.advance(m.host.Now()) }
 func (m *Machine) settle() {
 	for m.ended == nil {
 		view, call := m.view, m.call
-		m.detect()
+		if m.detect(); m.ended != nil {
+			break
+		}
 		if m.view != nil {
 			m.flood()
 			m.step(&m.agree)

@@ -380,6 +380,49 @@ func TestJoinerOutlivesItsContactAndAMissedDecision(t *testing.T) {
 	requireView(t, 2, append(members, late))
 }
 
+func TestJoinersAndLeaversThatMissTheDecisionAreAnnouncedAgain(t *testing.T) {
+	w, procs := running(t, 4)
+	slow, leaver := procs[1], procs[3]
+	w.onSend = func(_, _ *proc, message *wire.Membership) {
+		slow.frozen = slow.frozen || message.GetProposal() != nil
+	}
+	startReform(procs, 1)
+	w.run(instant)
+	w.onSend = nil
+	leaver.input(leaver.Cancel)
+	leaver.input(func() { leaver.AnnounceLeave("evicted") })
+	w.join(-1, procs[2])
+	w.run(instant)
+	slow.thaw()
+	w.run(instant)
+	for _, p := range procs {
+		require.Len(t, p.view.Members, 4)
+		kinds := map[EventKind]int64{}
+		for _, event := range p.events {
+			kinds[event.Kind] = event.Epoch
+		}
+		require.Equal(t, map[EventKind]int64{Joiner: 1, Leaving: 1}, kinds, "%v", p)
+	}
+}
+
+func TestAMemberOutOfDescriptorsNamesItselfAndTakesNobodyAlong(t *testing.T) {
+	w, procs := running(t, 12)
+	short := procs[5]
+	short.exhausted = true
+	short.input(func() { short.Suspect(0, 9) })
+	w.run(3 * timeout)
+	require.ErrorIs(t, short.excluded, status.Excluded)
+	require.Contains(t, short.excluded.Message, "too many open files")
+	others := except(procs, short)
+	for _, p := range others {
+		require.EqualValues(t, status.Limit, p.cause(0).Status)
+		require.Contains(t, p.cause(0).Text, "rank 5 (sim, pid 5) cannot connect to rank 9: too many open files")
+	}
+	startReform(others, 1)
+	w.run(instant)
+	requireView(t, 1, others)
+}
+
 func TestLargeJob(t *testing.T) {
 	w, procs := running(t, largeJob, withPidfd)
 	for _, p := range procs {

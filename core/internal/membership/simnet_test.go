@@ -167,7 +167,11 @@ func (w *world) dial(out *pipe) {
 	from, to, retry := out.from, out.to, func() { w.dial(out) }
 	switch {
 	case out.closed:
-	case w.blocked(from, to) || w.blocked(to, from):
+	case from.exhausted:
+		out.closed = true
+		delete(from.pipes, to)
+		from.input(func() { from.Down(to.id(), Exhausted, "too many open files") })
+	case w.blocked(from, to) || w.blocked(to, from) || to.exhausted:
 		w.stalled = append(w.stalled, retry)
 	case to.frozen:
 		to.backlog = append(to.backlog, retry)

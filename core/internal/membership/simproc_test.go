@@ -27,6 +27,8 @@ type proc struct {
 	dead     bool
 	hurt     bool // a fault was aimed at it
 	backlog  []func()
+	// exhausted: it has no descriptor to dial or accept with.
+	exhausted bool
 
 	// eager makes the application follow the others into agree, and reform when there is a reason.
 	eager    bool
@@ -280,7 +282,6 @@ func (p *proc) Installed(view *wire.View) {
 	default:
 		view.Members = first.Members // A large job's memory would not hold a copy for each.
 	}
-	p.later(0, func() { p.restless = len(p.Joiners()) > 0 || len(p.intents) > 0 })
 }
 
 func (w *world) members(view *wire.View) (procs []*proc) {

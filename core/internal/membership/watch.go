@@ -36,7 +36,9 @@ type watch struct {
 	closedAt  time.Duration
 	redialAt  time.Duration
 	refusedAt time.Duration
-	why       string // what the network said
+	// exhaustedAt: since then, this process has lacked the resources to dial it.
+	exhaustedAt time.Duration
+	why         string // what the network said
 }
 
 // watches keeps their order, so that a run does not depend on a map's.
@@ -119,7 +121,7 @@ func (m *Machine) ponged(from uint64, message *wire.Membership) {
 	if w == nil || sent > m.now {
 		return
 	}
-	w.answered, w.asked, w.deadline, w.slept = true, 0, m.awake+m.timeout, m.slept
+	w.answered, w.asked, w.deadline, w.slept, w.exhaustedAt = true, 0, m.awake+m.timeout, m.slept, 0
 	w.lease = sent + min(max(0, time.Duration(pong.Patience)), m.timeout)
 	if m.view == nil {
 		m.contactAnswered(w, pong)
