@@ -225,7 +225,7 @@ func describe(view []core.Peer) string {
 }
 
 func (j *job) checkBlame(p *process, err *core.Error) {
-	if p.harmed == "left" && strings.Contains(err.Message, "this rank has left") {
+	if p.harmed == "left" && (err.Code == core.ErrCancelled || strings.Contains(err.Message, "this rank has left")) {
 		return
 	}
 	if err.Code == core.ErrExcluded || err.Code == core.ErrNoQuorum {
