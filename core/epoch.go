@@ -26,6 +26,7 @@ type epoch struct {
 	view   *wire.View
 	rank   int
 	ranks  map[uint64]int // by incarnation
+	hosts  map[uint64]host
 	ctx    context.Context
 	cancel context.CancelFunc
 	engine *engine.Engine
@@ -55,42 +56,44 @@ func newEpoch(n *node, view *wire.View) (*epoch, error) {
 	}
 	ep.rank = ep.ranks[n.self.GetIncarnation()]
 	ep.ctx, ep.cancel = context.WithCancel(n.tasks.Context())
+	ep.hosts = hostsOf(view)
+	here := ep.hosts[n.self.GetHostId()]
 	var err error
 	ep.engine, err = engine.New(engine.Config{
-		View: view, Rank: ep.rank, Layout: ep.layout(view.GetMembers()), Crowded: crowdedHosts(view)[n.self.GetHostId()],
+		View: view, Rank: ep.rank, Layout: ep.layout(view.GetMembers()), Crowded: here.crowded(),
 		Timeout: n.settings.Timeout, Owner: (*engineOwner)(ep), Tasks: n.tasks, Log: n.settings.Log,
 	})
 	if err != nil {
 		ep.cancel()
 		return nil, err
 	}
-	ep.links = &links.Maker{Endpoint: n.endpoint, Settings: n.settings, Engine: ep.engine}
+	ep.links = &links.Maker{Endpoint: n.endpoint, Settings: n.settings, Engine: ep.engine, LocalPeers: here.ranks - 1}
 	ep.keys = keys.NewExchange(n.store, view, ep.rank, (*keyPeers)(ep))
 	return ep, nil
 }
 
-// crowdedHosts says where ranks outnumber cores.
-func crowdedHosts(view *wire.View) map[uint64]bool {
-	ranks, cores, crowded := map[uint64]uint32{}, map[uint64]uint32{}, map[uint64]bool{}
+// host is the part of a view that shares a machine.
+type host struct{ ranks, cores int }
+
+func (h host) crowded() bool { return h.ranks > h.cores }
+
+func hostsOf(view *wire.View) map[uint64]host {
+	hosts := map[uint64]host{}
 	for _, member := range view.GetMembers() {
-		ranks[member.GetHostId()]++
-		cores[member.GetHostId()] = max(cores[member.GetHostId()], member.GetCores())
+		h := hosts[member.GetHostId()]
+		hosts[member.GetHostId()] = host{h.ranks + 1, max(h.cores, int(member.GetCores()))}
 	}
-	for host := range ranks {
-		crowded[host] = ranks[host] > cores[host]
-	}
-	return crowded
+	return hosts
 }
 
 // layout depends only on the view, so that every rank picks the same algorithms.
 func (ep *epoch) layout(members []*wire.Member) *schedule.Layout {
-	crowdedHost, crowded := crowdedHosts(ep.view), false
-	hosts := make([]uint64, len(members))
+	hosts, crowded := make([]uint64, len(members)), false
 	for i, member := range members {
 		if hosts[i] = member.GetHostId(); link.Kinds(member.GetTransports())&link.SHM == 0 {
 			hosts[i] = member.GetIncarnation()
 		}
-		crowded = crowded || crowdedHost[member.GetHostId()]
+		crowded = crowded || ep.hosts[member.GetHostId()].crowded()
 	}
 	return schedule.NewLayout(hosts, crowded)
 }
@@ -182,8 +185,9 @@ func (o *engineOwner) Connect(rank int) {
 func (o *engineOwner) Severed(rank int, err error) {
 	ep := (*epoch)(o)
 	o.node.tasks.Go(func() {
-		if !ep.awaitVerdict(ep.ctx, rank) && ep.ctx.Err() == nil {
-			_ = ep.unreachable(rank, fmt.Errorf("its data connection failed: %w", err))
+		why := status.From(err)
+		if why.Code == status.Limit || !ep.awaitVerdict(ep.ctx, rank) && ep.ctx.Err() == nil {
+			_ = ep.unreachable(rank, status.Failed(why, "its data connection"))
 		}
 	})
 }

@@ -2,7 +2,6 @@ package core
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -163,11 +162,13 @@ func (ep *epoch) awaitVerdict(ctx context.Context, rank int) bool {
 
 // unreachable breaks the epoch over a rank that others may still hear, but this one cannot reach.
 func (ep *epoch) unreachable(rank int, why error) *status.Error {
-	code := status.PeerUnavailable
-	if errors.Is(why, status.Limit) {
-		code = status.Limit // Out of descriptors: no fault of that rank.
+	code, culprit := status.PeerUnavailable, rank
+	if limit := status.From(why); limit.Code == status.Limit { // One of the two is out of descriptors.
+		if code = status.Limit; limit.Rank != rank {
+			culprit = ep.rank
+		}
 	}
-	err := status.Blame(code, rank, "%s cannot be reached from %s: %v", ep.view.Describe(rank), ep.view.Describe(ep.rank), why)
+	err := status.Blame(code, culprit, "%s cannot be reached from %s: %v", ep.view.Describe(rank), ep.view.Describe(ep.rank), why)
 	ep.breakWith(0, err, 0, 0, true)
 	return err
 }

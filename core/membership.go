@@ -72,7 +72,15 @@ func (c *Comm) awaitEvent(ctx context.Context, patient bool) (roster.Event, erro
 	if err != nil && errors.Is(ctx.Err(), context.Canceled) {
 		err = context.Cause(ctx)
 	}
-	return event, err
+	return event, c.orEnded(err)
+}
+
+// orEnded puts the reason why the node ended, such as a leave, in place of the roster's "closed".
+func (c *Comm) orEnded(err error) error {
+	if ended := c.node.ended.Load(); errors.Is(err, status.Cancelled) && ended != nil && ended != errFinalized {
+		return ended
+	}
+	return err
 }
 
 // Notify queues an EventUser at ranks. Nil means every other rank that is not gone.
@@ -194,7 +202,7 @@ func (c *Comm) decide(ctx context.Context, name string, flags Flags, refusal err
 		defer stopTimer()
 		_, end := c.begin(ctx, name, awaiting(), func() *status.Error { return nil })
 		defer end()
-		err = f(ctx)
+		err = c.orEnded(f(ctx))
 	}
 	if err != nil {
 		return c.fail(err, "%s", name)

@@ -995,7 +995,7 @@ type LinkOffer struct {
 	Epoch         int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	Transport     uint32                 `protobuf:"varint,2,opt,name=transport,proto3" json:"transport,omitempty"` // a link.Kinds bit
 	Answer        LinkOffer_Answer       `protobuf:"varint,3,opt,name=answer,proto3,enum=gocomm.wire.LinkOffer_Answer" json:"answer,omitempty"`
-	Reason        string                 `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
+	Refusal       *Failure               `protobuf:"bytes,4,opt,name=refusal,proto3" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1051,11 +1051,11 @@ func (x *LinkOffer) GetAnswer() LinkOffer_Answer {
 	return LinkOffer_ACCEPTED
 }
 
-func (x *LinkOffer) GetReason() string {
+func (x *LinkOffer) GetRefusal() *Failure {
 	if x != nil {
-		return x.Reason
+		return x.Refusal
 	}
-	return ""
+	return nil
 }
 
 var File_internal_wire_control_proto protoreflect.FileDescriptor
@@ -1134,12 +1134,12 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\rR\x03key\x12*\n" +
 	"\x05value\x18\x02 \x01(\v2\x14.gocomm.wire.FailureR\x05value:\x028\x01\"\"\n" +
 	"\x06Notice\x12\x18\n" +
-	"\apayload\x18\x01 \x01(\fR\apayload\"\xc0\x01\n" +
+	"\apayload\x18\x01 \x01(\fR\apayload\"\xd8\x01\n" +
 	"\tLinkOffer\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x12\x1c\n" +
 	"\ttransport\x18\x02 \x01(\rR\ttransport\x125\n" +
-	"\x06answer\x18\x03 \x01(\x0e2\x1d.gocomm.wire.LinkOffer.AnswerR\x06answer\x12\x16\n" +
-	"\x06reason\x18\x04 \x01(\tR\x06reason\"0\n" +
+	"\x06answer\x18\x03 \x01(\x0e2\x1d.gocomm.wire.LinkOffer.AnswerR\x06answer\x12.\n" +
+	"\arefusal\x18\x04 \x01(\v2\x14.gocomm.wire.FailureR\arefusal\"0\n" +
 	"\x06Answer\x12\f\n" +
 	"\bACCEPTED\x10\x00\x12\v\n" +
 	"\aCROSSED\x10\x01\x12\v\n" +
@@ -1194,12 +1194,13 @@ var file_internal_wire_control_proto_depIdxs = []int32{
 	13, // 12: gocomm.wire.Report.gone:type_name -> gocomm.wire.Report.GoneEntry
 	16, // 13: gocomm.wire.Report.joiners:type_name -> gocomm.wire.Member
 	1,  // 14: gocomm.wire.LinkOffer.answer:type_name -> gocomm.wire.LinkOffer.Answer
-	3,  // 15: gocomm.wire.Report.GoneEntry.value:type_name -> gocomm.wire.Failure
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	3,  // 15: gocomm.wire.LinkOffer.refusal:type_name -> gocomm.wire.Failure
+	3,  // 16: gocomm.wire.Report.GoneEntry.value:type_name -> gocomm.wire.Failure
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }

@@ -12,7 +12,9 @@ package shm
 import (
 	"errors"
 	"io"
+	"runtime"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,7 +26,6 @@ import (
 const (
 	cacheLine  = 64
 	slotCount  = 256
-	ringBytes  = 256 << 10
 	maxFrame   = 32 << 10
 	minFrame   = 4 << 10
 	inlineSize = cacheLine - 8 - link.HeaderSize
@@ -43,20 +44,24 @@ const (
 
 type slot struct {
 	ready  atomic.Uint32 // the frame's number, counted from 1, stored last
-	size   uint32
+	size   uint16
+	marks  uint16
 	header link.Header
 	inline [inlineSize]byte
 }
 
-// ring is one direction, as it lies in the segment. The padding keeps the words
+// sendTime lies where a large payload leaves room.
+func (s *slot) sendTime() *time.Duration { return (*time.Duration)(unsafe.Pointer(&s.inline)) }
+
+// ring is one direction, as it lies in the segment before its payload bytes. The padding keeps the words
 // off each other's pair of cache lines, which processors fetch together.
 type ring struct {
-	taken  atomic.Uint64 // the receiver's position
-	_      [2*cacheLine - 8]byte
-	asleep atomic.Uint32 // what the receiver's process waits for
-	_      [4096 - 2*cacheLine - 4]byte
-	slots  [slotCount]slot
-	bytes  [ringBytes]byte
+	taken     atomic.Uint64 // the receiver's position
+	_         [2*cacheLine - 8]byte
+	asleep    atomic.Uint32 // what the receiver's process waits for
+	streaming atomic.Uint32 // how the receiver wants large payloads: see steer.go
+	_         [4096 - 2*cacheLine - 8]byte
+	slots     [slotCount]slot
 }
 
 // position counts the frames and the payload bytes that have passed. Both wrap.
@@ -64,13 +69,13 @@ type position struct{ frames, bytes uint32 }
 
 // place returns where the next payload starts, and the position after it. A
 // payload is never split: one that would pass the ring's end starts at its beginning.
-func (p position) place(size int) (offset int, after position) {
+func (p position) place(size int, ringBytes uint32) (offset int, after position) {
 	after = position{p.frames + 1, p.bytes}
 	if size <= inlineSize {
 		return 0, after
 	}
-	if offset = int(p.bytes % ringBytes); offset+size > ringBytes {
-		after.bytes += uint32(ringBytes - offset)
+	if offset = int(p.bytes & (ringBytes - 1)); offset+size > int(ringBytes) {
+		after.bytes += ringBytes - uint32(offset)
 		offset = 0
 	}
 	after.bytes += uint32(size+cacheLine-1) &^ (cacheLine - 1)
@@ -78,12 +83,15 @@ func (p position) place(size int) (offset int, after position) {
 }
 
 type conn struct {
-	memory  []byte
-	in, out *ring
-	socket  int
-	closed  bool // the peer's end of the socket is
-	err     error
+	memory            []byte
+	in, out           *ring
+	inBytes, outBytes []byte
+	ringBytes         uint32 // the length of each, a power of two
+	socket            int
+	closed            bool // the peer's end of the socket is
+	err               error
 
+	fence   atomic.Uint32
 	sent    position
 	cleared position // the peer's position, when last looked at
 	refused int      // the size of the payload that last found no room
@@ -91,6 +99,8 @@ type conn struct {
 	received position // includes the current frame
 	reported position
 	payload  []byte // what is left of the current frame
+
+	steering
 }
 
 func (c *conn) Kind() link.Kinds { return link.SHM }
@@ -102,31 +112,46 @@ func (c *conn) FrameSize(length int) int {
 }
 
 func (c *conn) hasRoom(after position) bool {
-	if after.frames-c.cleared.frames <= slotCount && after.bytes-c.cleared.bytes <= ringBytes {
+	if after.frames-c.cleared.frames <= slotCount && after.bytes-c.cleared.bytes <= c.ringBytes {
 		return true
 	}
 	taken := c.out.taken.Load()
 	c.cleared = position{uint32(taken), uint32(taken >> 32)}
-	return after.frames-c.cleared.frames <= slotCount && after.bytes-c.cleared.bytes <= ringBytes
+	return after.frames-c.cleared.frames <= slotCount && after.bytes-c.cleared.bytes <= c.ringBytes
 }
 
 func (c *conn) Send(h *link.Header, payload []byte) bool {
-	offset, after := c.sent.place(len(payload))
+	offset, after := c.sent.place(len(payload), c.ringBytes)
 	if !c.hasRoom(after) {
 		c.refused = len(payload)
 		return false
 	}
 	s := &c.out.slots[c.sent.frames%slotCount]
-	if len(payload) <= inlineSize {
+	switch {
+	case len(payload) <= inlineSize:
 		copy(s.inline[:], payload)
-	} else {
-		copy(c.out.bytes[offset:], payload)
+	case len(payload) < minSteered:
+		copy(c.outBytes[offset:], payload)
+	default:
+		c.fill(s, c.outBytes[offset:], payload)
 	}
-	s.size, s.header = uint32(len(payload)), *h
-	s.ready.Store(after.frames)
+	s.size, s.header = uint16(len(payload)), *h
+	c.publish(s, after.frames)
 	c.sent = after
 	c.rouse(awaitsFrame)
 	return true
+}
+
+// publish marks a slot ready, and orders that before the look at the peer's wish.
+// Go's atomic store waits for the slot's other stores to land, and the polling
+// peer then takes the cache line back in between. x86 keeps plain stores in order.
+func (c *conn) publish(s *slot, number uint32) {
+	if runtime.GOARCH != "amd64" {
+		s.ready.Store(number)
+		return
+	}
+	*(*uint32)(unsafe.Pointer(&s.ready)) = number
+	c.fence.Store(number)
 }
 
 func (c *conn) Flush() bool { return true }
@@ -151,10 +176,13 @@ func (c *conn) Next(h *link.Header) (int, bool) {
 	}
 	*h = s.header
 	var offset int
-	if offset, c.received = c.received.place(size); size <= inlineSize {
+	if offset, c.received = c.received.place(size, c.ringBytes); size <= inlineSize {
 		c.payload = s.inline[:size]
 	} else {
-		c.payload = c.in.bytes[offset : offset+size]
+		c.payload = c.inBytes[offset : offset+size]
+	}
+	if size >= minSteered && s.marks&markTimed != 0 {
+		c.startTiming(s, size)
 	}
 	c.Skip(0)
 	return size, true
@@ -171,6 +199,9 @@ func (c *conn) Peek() []byte { return c.payload }
 func (c *conn) Skip(n int) {
 	if c.payload = c.payload[n:]; len(c.payload) > 0 {
 		return
+	}
+	if c.marks != 0 {
+		c.vote()
 	}
 	if c.received.frames-c.reported.frames >= slotBatch || c.received.bytes-c.reported.bytes >= byteBatch {
 		c.reported = c.received
@@ -203,7 +234,7 @@ func (c *conn) Arm(read, write bool) (events uint32, ready bool) {
 		c.in.asleep.Store(wish)
 	}
 	if write {
-		_, after := c.sent.place(c.refused)
+		_, after := c.sent.place(c.refused, c.ringBytes)
 		ready = c.hasRoom(after)
 	}
 	if !c.closed {

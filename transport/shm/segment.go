@@ -13,7 +13,12 @@ import (
 )
 
 const (
-	segmentSize = int(unsafe.Sizeof([2]ring{}))
+	controlSize = int(unsafe.Sizeof([2]ring{}))
+	// A ring larger than a core's own cache is a third faster: the sender then
+	// overwrites no line that the receiver still holds. Where a rank has more than
+	// fewPeers on its host, memory matters more.
+	largeRing, smallRing = 1 << 20, 256 << 10
+	fewPeers             = 7
 	// With these seals neither side can cut the segment short under the other,
 	// which would crash it.
 	seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
@@ -21,19 +26,19 @@ const (
 
 // Check reports why this process cannot make segments, if it cannot.
 func Check() error {
-	fd, err := create()
+	fd, err := create(smallRing)
 	if err == nil {
 		_ = unix.Close(fd)
 	}
 	return err
 }
 
-func create() (int, error) {
+func create(ringBytes int) (int, error) {
 	fd, err := unix.MemfdCreate("gocomm", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return -1, fmt.Errorf("memfd_create: %w", err)
 	}
-	if err = unix.Ftruncate(fd, int64(segmentSize)); err == nil {
+	if err = unix.Ftruncate(fd, int64(controlSize+2*ringBytes)); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
 	}
 	if err != nil {
@@ -44,24 +49,30 @@ func create() (int, error) {
 }
 
 // Offer makes a segment and sends it over an authenticated socket. The link owns
-// socket, a second descriptor of over, which is closed on failure too.
-func Offer(over *net.UnixConn, socket int) (link.Link, error) {
-	fd, err := create()
+// socket, a second descriptor of over, which is closed on failure too. peers is
+// how many other ranks share this host.
+func Offer(over *net.UnixConn, socket, peers int) (link.Link, error) {
+	ringBytes := smallRing
+	if peers <= fewPeers {
+		ringBytes = largeRing
+	}
+	fd, err := create(ringBytes)
 	if err == nil {
 		defer func() { _ = unix.Close(fd) }()
 		_, _, err = over.WriteMsgUnix([]byte{0}, unix.UnixRights(fd), nil)
 	}
-	return attach(fd, socket, 0, err)
+	return attach(fd, socket, 0, ringBytes, err)
 }
 
 // Accept is the other side of Offer.
 func Accept(over *net.UnixConn, socket int) (link.Link, error) {
+	var ringBytes int
 	fd, err := receive(over)
 	if err == nil {
 		defer func() { _ = unix.Close(fd) }()
-		err = verify(fd)
+		ringBytes, err = verify(fd)
 	}
-	return attach(fd, socket, 1, err)
+	return attach(fd, socket, 1, ringBytes, err)
 }
 
 func receive(over *net.UnixConn) (int, error) {
@@ -81,20 +92,22 @@ func receive(over *net.UnixConn) (int, error) {
 	return -1, errors.New("the peer sent no segment")
 }
 
-func verify(fd int) error {
+func verify(fd int) (ringBytes int, err error) {
 	var stat unix.Stat_t
-	sealed, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
-	if err != nil || sealed&seals != seals || unix.Fstat(fd, &stat) != nil || stat.Size != int64(segmentSize) {
-		return errors.New("the peer's segment is not sealed at the right size")
+	if sealed, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0); err == nil && sealed&seals == seals && unix.Fstat(fd, &stat) == nil {
+		ringBytes = (int(stat.Size) - controlSize) / 2
 	}
-	return nil
+	if ringBytes != smallRing && ringBytes != largeRing {
+		return 0, errors.New("the peer's segment is not sealed at the right size")
+	}
+	return ringBytes, nil
 }
 
 // attach maps the segment, unless an earlier step has failed with err.
-func attach(fd, socket, side int, err error) (link.Link, error) {
+func attach(fd, socket, side, ringBytes int, err error) (link.Link, error) {
 	var memory []byte
 	if err == nil {
-		memory, err = unix.Mmap(fd, 0, segmentSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		memory, err = unix.Mmap(fd, 0, controlSize+2*ringBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	}
 	if err != nil {
 		fds.Close(socket)
@@ -102,5 +115,9 @@ func attach(fd, socket, side int, err error) (link.Link, error) {
 	}
 	_ = unix.Madvise(memory, unix.MADV_DONTFORK) // A forked child must not keep it alive.
 	rings := (*[2]ring)(unsafe.Pointer(&memory[0]))
-	return &conn{memory: memory, in: &rings[side], out: &rings[1-side], socket: socket}, nil
+	bytes := [2][]byte{memory[controlSize:][:ringBytes], memory[controlSize+ringBytes:]}
+	return &conn{
+		memory: memory, socket: socket, ringBytes: uint32(ringBytes),
+		in: &rings[side], inBytes: bytes[side], out: &rings[1-side], outBytes: bytes[1-side],
+	}, nil
 }

@@ -2,13 +2,8 @@ package engine
 
 import (
 	"context"
-	"fmt"
-	"math"
 	"time"
-	"unsafe"
 
-	"gocomm/core/internal/reduce"
-	"gocomm/core/internal/schedule"
 	"gocomm/internal/data"
 	"gocomm/internal/status"
 )
@@ -62,7 +57,12 @@ func (g *Group) Do(ctx context.Context, c *Call) (Result, *status.Error) {
 	e := g.engine
 	e.enter()
 	defer e.leave()
-	op, err := e.submit(ctx, g, c)
+	if (c.Kind == Send || c.Kind == Recv) && ctx.Err() == nil {
+		if result, done := g.express(c); done {
+			return result, nil
+		}
+	}
+	op, err := e.submit(ctx, g, c, true)
 	if err != nil {
 		return Result{}, err
 	}
@@ -86,7 +86,7 @@ func (g *Group) Start(ctx context.Context, c *Call) (Request, *status.Error) {
 	e := g.engine
 	e.enter()
 	defer e.leave()
-	op, err := e.submit(ctx, g, c)
+	op, err := e.submit(ctx, g, c, false)
 	if err != nil {
 		return Request{}, err
 	}
@@ -136,7 +136,7 @@ func (r Request) end(timedOut bool) {
 	}
 }
 
-func (e *Engine) submit(ctx context.Context, g *Group, c *Call) (*Op, *status.Error) {
+func (e *Engine) submit(ctx context.Context, g *Group, c *Call, blocking bool) (*Op, *status.Error) {
 	err := g.check(c)
 	if err == nil && e.pending.count >= MaxPending {
 		err = status.Errorf(status.Limit, "%d calls are pending, which is the limit; wait for some first", MaxPending)
@@ -145,7 +145,7 @@ func (e *Engine) submit(ctx context.Context, g *Group, c *Call) (*Op, *status.Er
 		return nil, status.Failed(err, "%s", c.name())
 	}
 	op := e.newOp(g, c)
-	if c.Kind == Collective {
+	if op.blocking = blocking; c.Kind == Collective {
 		if err := op.prepare(c); err != nil {
 			e.recycle(op)
 			return nil, status.Failed(err, "%s", c.name())
@@ -174,153 +174,4 @@ func (c *Call) name() string {
 		return c.Collective.String()
 	}
 	return [...]string{"call", "send", "recv", "probe"}[c.Kind]
-}
-
-func invalid(format string, args ...any) error {
-	return status.Errorf(status.InvalidArgument, format, args...)
-}
-
-// CheckRank refuses what is not a rank of a communicator of this size.
-func CheckRank(role string, rank, size int) error {
-	if rank < 0 || rank >= size {
-		return invalid("%s %d is out of range: ranks run from 0 to %d", role, rank, size-1)
-	}
-	return nil
-}
-
-func (g *Group) check(c *Call) error {
-	switch {
-	case g.finished:
-		return invalid("the communicator has been finalized")
-	case c.Kind == Collective:
-		return g.checkCollective(c)
-	case c.Kind == 0:
-		return invalid("the call is empty")
-	case c.Tag > math.MaxInt32 || c.Tag < 0 && (c.Tag != Any || c.Kind == Send):
-		return invalid("tag %d is out of range: tags run from 0 to %d", c.Tag, math.MaxInt32)
-	case len(c.Input) > maxBytes:
-		return status.Errorf(status.Limit, "%d bytes is over the limit of %d", len(c.Input), maxBytes)
-	case c.Kind == Send:
-		return CheckRank("destination", c.Peer, g.size)
-	case c.Peer != Any:
-		return CheckRank("source", c.Peer, g.size)
-	}
-	return nil
-}
-
-func (g *Group) checkCollective(c *Call) error {
-	if c.Collective.Reduces() {
-		if reduce.For(c.Type, c.Op) == nil {
-			return reduce.Check(c.Type, c.Op)
-		}
-	} else if c.Type.Size() == 0 {
-		return invalid("%v is not an element type", c.Type)
-	}
-	if c.Collective.Rooted() {
-		if err := CheckRank("root", c.Peer, g.size); err != nil {
-			return err
-		}
-	}
-	if !c.Collective.Varying() {
-		blocks := g.size
-		if c.Collective <= data.Allreduce {
-			blocks = 1
-		}
-		return checkCount(c.Count, blocks*c.Type.Size())
-	}
-	if c.Collective == data.Alltoallv {
-		if err := g.checkCounts(c.RecvCounts, c.Type); err != nil {
-			return err
-		}
-	}
-	return g.checkCounts(c.Counts, c.Type)
-}
-
-func checkCount(count, bytesEach int) error {
-	if count < 0 {
-		return invalid("a count of %d is negative", count)
-	}
-	if count > math.MaxInt32 && count > maxBytes/bytesEach {
-		return status.Errorf(status.Limit, "a count of %d is over the limit of %d bytes a buffer", count, maxBytes)
-	}
-	return nil
-}
-
-func (g *Group) checkCounts(counts []int, t data.Type) error {
-	if len(counts) != g.size {
-		return invalid("there are %d counts for %d ranks", len(counts), g.size)
-	}
-	sum := 0
-	for _, count := range counts {
-		if err := checkCount(count, t.Size()); err != nil {
-			return err
-		}
-		if sum += count; sum > maxBytes/t.Size() {
-			return checkCount(sum, t.Size())
-		}
-	}
-	return nil
-}
-
-// prepare checks a collective's buffers against each other, and plans it.
-func (op *Op) prepare(c *Call) error {
-	g := op.group
-	in, out := uintptr(unsafe.Pointer(unsafe.SliceData(c.Input))), uintptr(unsafe.Pointer(unsafe.SliceData(c.Output)))
-	call := &op.engine.planning
-	*call = schedule.Call{
-		Collective: c.Collective, Layout: g.layout, Rank: g.rank, Root: c.Peer,
-		ElemSize: c.Type.Size(), Count: c.Count, Counts: c.Counts, RecvCounts: c.RecvCounts,
-		InPlace: in == out && len(c.Input) > 0 && len(c.Output) > 0, Average: c.Op == data.Avg,
-	}
-	defer func() { call.Counts, call.RecvCounts = nil, nil }()
-	if c.Collective == data.Alltoallv {
-		if err := checkExchange(call); err != nil {
-			return err
-		}
-	}
-	inSize, outSize := call.Extents()
-	if call.InPlace {
-		op.input = c.Input
-		if len(c.Output) > len(c.Input) {
-			op.input = c.Output
-		}
-		op.output = op.input
-	}
-	if err := checkBuffer("send", op.input, inSize); err != nil {
-		return err
-	}
-	if err := checkBuffer("receive", op.output, outSize); err != nil {
-		return err
-	}
-	if !call.InPlace && inSize > 0 && outSize > 0 && in < out+uintptr(outSize) && out < in+uintptr(inSize) {
-		return invalid("the send and receive buffers overlap; for a call in place, pass one buffer as both")
-	}
-	op.input, op.output = op.input[:inSize], op.output[:outSize]
-	op.signature, op.kernel = sign(c), reduce.For(c.Type, c.Op)
-	op.plan.Build(call)
-	return nil
-}
-
-func checkExchange(c *schedule.Call) error {
-	for rank, count := range c.Counts {
-		if count != c.RecvCounts[rank] && (c.InPlace || rank == c.Rank) {
-			why := "in place they must be equal"
-			if rank == c.Rank {
-				why = "that is this rank"
-			}
-			return invalid("the send count for rank %d is %d and the receive count is %d, but %s", rank, count, c.RecvCounts[rank], why)
-		}
-	}
-	return nil
-}
-
-func checkBuffer(role string, buffer []byte, need int) error {
-	if len(buffer) >= need {
-		return nil
-	}
-	problem := fmt.Sprintf("has %d bytes", len(buffer))
-	if buffer == nil {
-		problem = "is NULL"
-	}
-	return invalid("the %s buffer %s, but the call needs %d bytes", role, problem, need)
 }

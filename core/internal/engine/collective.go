@@ -145,7 +145,7 @@ func (e *Engine) expect(op *Op, s *schedule.Step, operand []byte) {
 	} else if t != nil {
 		e.signal(p, op.signature.header(frameSkipped, g.id, g.current))
 	}
-	if e.partner(op, s.Peer) != nil {
+	if !e.expressStep(op, p, dst, operand, s.Wait) && e.partner(op, s.Peer) != nil {
 		t := e.newTransfer(op, p)
 		t.header.Group, t.data, t.operand = g.id, dst, operand
 		p.expected.push(t)

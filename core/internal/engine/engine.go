@@ -73,9 +73,7 @@ type Engine struct {
 	faults   []Fault
 	anyGone  bool
 
-	// Arguments that would otherwise be allocated.
-	planning schedule.Call
-	more     link.Header
+	header link.Header // of the frame being sent, which would otherwise be allocated
 
 	clock
 	waiting

@@ -17,7 +17,7 @@ func (e *Engine) help() {
 	timer := time.NewTimer(minNap)
 	defer timer.Stop()
 	for {
-		switch action, limit := h.look(); action {
+		switch h.look() {
 		case helperExits:
 			return
 		case helperWorks:
@@ -28,8 +28,8 @@ func (e *Engine) help() {
 			case <-timer.C:
 			case <-e.closing:
 			}
-		default:
-			e.poller.sleepHelper(action == helperWatches, limit)
+		case helperSleeps:
+			e.poller.sleepHelper()
 		}
 	}
 }
@@ -45,40 +45,41 @@ type helperAction int
 const (
 	helperNaps helperAction = iota
 	helperWorks
-	helperWatches // sleeps until a link needs it
-	helperRests   // sleeps until the driver leaves
+	helperSleeps // until it is kicked, or a link or a deadline needs it
 	helperExits
 )
 
-func (h *helper) look() (helperAction, time.Duration) {
+func (h *helper) look() helperAction {
 	if h.knocking.Load() > 0 {
 		yield()
-		return helperWorks, 0
+		return helperWorks
 	}
 	if !h.mu.TryLock() {
-		return helperNaps, 0
+		return helperNaps
 	}
 	defer h.mu.Unlock()
 	visited := h.visits != h.seen
 	h.seen, h.parked = h.visits, false
 	switch {
 	case h.closed != nil:
-		return helperExits, 0
+		return helperExits
 	case h.sleeping:
 		h.parked = true
-		return helperRests, forever
+		h.poller.readyHelper(false, forever)
+		return helperSleeps
 	case h.driven || len(h.followers) > 0:
-		return helperNaps, 0
+		return helperNaps
 	case visited && h.pending.count == 0:
 		h.sweep() // Calls that never wait, such as a root's broadcasts, read no link.
-		return helperNaps, 0
+		return helperNaps
 	}
 	h.nap = minNap
 	now := h.now()
 	h.tick(now)
 	if h.sweep() || h.pull() || !h.arm() {
-		return helperWorks, 0
+		return helperWorks
 	}
 	h.parked = true
-	return helperWatches, min(h.due-now, forever)
+	h.poller.readyHelper(true, min(h.due-now, forever))
+	return helperSleeps
 }

@@ -22,10 +22,12 @@ const (
 
 // Op is a call, from its start until its result has been taken.
 type Op struct {
-	engine *Engine
-	serial uint64 // counts its uses, so that a spent Request is noticed
-	plan   schedule.Plan
-	moving []*transfer // those of the current round, until it ends
+	engine          *Engine
+	serial          uint64 // counts its uses, so that a spent Request is noticed
+	plan            schedule.Plan
+	planned         planKey // what plan is for, if it can be used again
+	inSize, outSize int
+	moving          []*transfer // those of the current round, until it ends
 	use
 }
 
@@ -36,6 +38,7 @@ type use struct {
 	queued     *Op // the next in Group.posted or Group.queue
 	kind       Kind
 	done       bool
+	blocking   bool // its caller waits for it
 	posted     bool // it is a receive that has matched nothing yet
 	begun      bool // some of its bytes have moved
 	prodded    bool // the ranks that it waits for have been told so

@@ -9,9 +9,10 @@ import (
 
 // peer is the traffic with one rank.
 type peer struct {
-	rank   int
-	link   link.Link
-	events uint32 // what the poller watches the link for
+	rank        int
+	link        link.Link
+	events      uint32 // what the poller watches the link for
+	expressSize int    // the largest message that may take a shortcut; 0 if none may
 
 	connecting bool
 	ended      bool          // it has no link, and will get none
@@ -89,6 +90,9 @@ func (e *Engine) activate(p *peer) {
 func (e *Engine) attach(p *peer, l link.Link) {
 	p.link, p.connecting = l, false
 	e.linked = append(e.linked, p)
+	if l.Kind() == link.SHM && p.rank != e.Rank { // It takes and gives a frame in one piece.
+		p.expressSize = l.FrameSize(0)
+	}
 }
 
 // signal queues a frame without payload.
@@ -105,7 +109,7 @@ func (e *Engine) disconnect(p *peer) {
 	if p.link != nil {
 		_ = e.poller.watch(p, 0)
 		p.link.Close()
-		p.link = nil
+		p.link, p.expressSize = nil, 0
 		e.linked = slices.DeleteFunc(slices.Clone(e.linked), func(other *peer) bool { return other == p })
 	}
 }

@@ -1,8 +1,11 @@
 package engine
 
 import (
+	"cmp"
 	"fmt"
 	"math"
+	"os"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -11,49 +14,61 @@ import (
 	"gocomm/internal/fds"
 )
 
-// poller lets a thread sleep until a link needs it. The driver sleeps in the
-// epoll set. The helper sleeps on it, which takes no event away from a driver.
+// poller lets the driver and the helper sleep until a link needs them.
+//
+// The driver sleeps in the epoll set. The helper must not sit in a system call,
+// which would keep Go from polling the control connections for up to 10 ms. It
+// waits in Go's poller on a second set, which holds the first only meanwhile, so
+// that a busy link wakes nobody.
 type poller struct {
-	epoll, driverBell, helperBell int
-
+	epoll, bell  int
 	ready, woken [64]unix.EpollEvent
-	helperFds    [2]unix.PollFd
-	helperNap    unix.Timespec
+
+	outer      *os.File
+	closeOuter func()
+	outerConn  syscall.RawConn
+	onOuter    func(fd uintptr) bool
+	nested     unix.EpollEvent // the first set, as an entry of the second
+	outerFd    int
+	toNest     bool
+	waited     bool
 }
 
 // bellRank marks the driver's bell among the events of links, which carry their rank.
 const bellRank = -1
 
-func (p *poller) open() (err error) {
-	p.epoll, p.driverBell, p.helperBell = -1, -1, -1
-	for _, fd := range []*int{&p.epoll, &p.driverBell, &p.helperBell} {
-		if fd == &p.epoll {
-			*fd, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-		} else {
-			*fd, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-		}
-		if err != nil {
-			break
-		}
-		fds.Add(*fd)
+func (p *poller) open() error {
+	var errs [5]error
+	p.epoll, errs[0] = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	p.bell, errs[1] = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if p.outerFd, errs[2] = unix.EpollCreate1(unix.EPOLL_CLOEXEC); errs[2] == nil {
+		_ = unix.SetNonblock(p.outerFd, true) // That makes package os poll it.
+		p.outer = os.NewFile(uintptr(p.outerFd), "epoll")
+		p.closeOuter = fds.Track(p.outer)
+		p.outerConn, _ = p.outer.SyscallConn()
+		errs[3] = p.outer.SetReadDeadline(time.Time{})
 	}
-	if err == nil {
-		err = unix.EpollCtl(p.epoll, unix.EPOLL_CTL_ADD, p.driverBell, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: bellRank})
-	}
-	if err != nil {
+	errs[4] = unix.EpollCtl(p.epoll, unix.EPOLL_CTL_ADD, p.bell, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: bellRank})
+	if err := cmp.Or(errs[:]...); err != nil {
 		p.close()
 		return fmt.Errorf("setting up the data plane: %w", err)
 	}
+	fds.Add(p.epoll)
+	fds.Add(p.bell)
+	p.nested.Events, p.onOuter = unix.EPOLLIN, p.nest
 	return nil
 }
 
 func (p *poller) close() {
-	for _, fd := range []*int{&p.epoll, &p.driverBell, &p.helperBell} {
-		if *fd >= 0 {
-			fds.Close(*fd)
-		}
-		*fd = -1
+	if p.outer != nil {
+		p.closeOuter()
 	}
+	for _, fd := range []int{p.epoll, p.bell} {
+		if fd >= 0 {
+			fds.Close(fd)
+		}
+	}
+	p.epoll, p.bell = -1, -1
 }
 
 // watch sets what a peer's link is watched for. With no events it leaves the set,
@@ -87,21 +102,30 @@ func (p *poller) sleepDriver(limit time.Duration) {
 	_, _ = unix.EpollWait(p.epoll, p.woken[:1], int(milliseconds))
 }
 
-// sleepHelper waits for the helper's bell and, if links is set, for the links.
-func (p *poller) sleepHelper(links bool, limit time.Duration) {
-	p.helperFds = [2]unix.PollFd{{Fd: int32(p.helperBell), Events: unix.POLLIN}, {Fd: -1, Events: unix.POLLIN}}
-	if links {
-		p.helperFds[1].Fd = int32(p.epoll)
-	}
-	p.helperNap = unix.NsecToTimespec(int64(max(limit, 0)))
-	if _, _ = unix.Ppoll(p.helperFds[:], &p.helperNap, nil); p.helperFds[0].Revents != 0 {
-		bell(unix.SYS_READ, p.helperBell)
+// readyHelper prepares sleepHelper under the lock, so that no later kick is lost.
+func (p *poller) readyHelper(links bool, limit time.Duration) {
+	p.toNest, p.waited = links, false
+	_ = p.outer.SetReadDeadline(time.Now().Add(limit))
+}
+
+func (p *poller) sleepHelper() {
+	_ = p.outerConn.Read(p.onOuter)
+	if p.toNest && p.waited {
+		_ = unix.EpollCtl(p.outerFd, unix.EPOLL_CTL_DEL, p.epoll, &p.nested)
 	}
 }
 
-func (p *poller) kickDriver()  { bell(unix.SYS_WRITE, p.driverBell) }
-func (p *poller) kickHelper()  { bell(unix.SYS_WRITE, p.helperBell) }
-func (p *poller) quietDriver() { bell(unix.SYS_READ, p.driverBell) }
+// nest runs once Go's poller is listening, and again when that has heard something.
+func (p *poller) nest(uintptr) (done bool) {
+	if done, p.waited = p.waited, true; !done && p.toNest {
+		_ = unix.EpollCtl(p.outerFd, unix.EPOLL_CTL_ADD, p.epoll, &p.nested)
+	}
+	return done
+}
+
+func (p *poller) kickHelper()  { _ = p.outer.SetReadDeadline(time.Unix(0, 1)) }
+func (p *poller) kickDriver()  { bell(unix.SYS_WRITE, p.bell) }
+func (p *poller) quietDriver() { bell(unix.SYS_READ, p.bell) }
 
 // bell rings or clears an eventfd.
 func bell(call uintptr, fd int) {

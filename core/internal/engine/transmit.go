@@ -20,8 +20,11 @@ func (e *Engine) startSend(op *Op) {
 
 // post queues a message, and sends its first frame if it can.
 func (e *Engine) post(op *Op, p *peer, header link.Header, payload []byte) {
-	t := e.newTransfer(op, p)
 	header.Length = uint64(len(payload))
+	if e.header = header; op.kind == Collective && p.emit(&e.header, payload) {
+		return
+	}
+	t := e.newTransfer(op, p)
 	t.header, t.data, t.sending = header, payload, true
 	p.sends.push(t)
 	if p.link != nil {
@@ -53,8 +56,8 @@ func (e *Engine) transmit(p *peer) (moved bool) {
 	}
 	header, size := &t.header, min(p.link.FrameSize(t.length()), t.limit()-t.moved)
 	if t.number != 0 {
-		e.more = link.Header{Kind: frameMore, Number: t.number}
-		header = &e.more
+		e.header = link.Header{Kind: frameMore, Number: t.number}
+		header = &e.header
 	}
 	if !p.link.Send(header, t.data[t.moved:t.moved+size]) {
 		return moved

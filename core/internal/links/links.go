@@ -75,9 +75,10 @@ const (
 
 // Maker makes the links of one rank.
 type Maker struct {
-	Endpoint *endpoint.Endpoint
-	Settings *settings.Settings
-	Engine   *engine.Engine
+	Endpoint   *endpoint.Endpoint
+	Settings   *settings.Settings
+	Engine     *engine.Engine
+	LocalPeers int // how many other ranks share this host
 
 	mu     sync.Mutex
 	states map[int]state
@@ -96,7 +97,8 @@ func (m *Maker) Connect(ctx context.Context, rank int) {
 			warnOfFallback(m.Settings, shmErr)
 		}
 	}
-	if err != nil && ctx.Err() == nil {
+	// If the other side's offer has been taken meanwhile, there is a link after all.
+	if err != nil && ctx.Err() == nil && m.change(rank, unlinked, func(s state) bool { return s != linked }) {
 		m.Engine.Sever(rank, err)
 	}
 }
@@ -146,26 +148,27 @@ func (m *Maker) offer(ctx context.Context, conn *endpoint.Conn, rank int, kind l
 	}
 	m.change(rank, unlinked, func(s state) bool { return s == offering })
 	if err == nil && message.GetAnswer() == wire.LinkOffer_REFUSED {
-		err = errors.New(status.Printable(message.GetReason()))
+		refusal := message.GetRefusal().Err()
+		err = status.Blame(refusal.Code, rank, "rank %d refused it: %s", rank, refusal.Message)
 	}
 	return err
 }
 
 // Accept answers a rank's offer. The caller closes conn.
 func (m *Maker) Accept(conn *endpoint.Conn, rank int, offer *wire.LinkOffer) {
-	answer := func(a wire.LinkOffer_Answer, reason string) {
-		conn.TryWrite(wire.MustEncode(&wire.LinkOffer{Answer: a, Reason: reason}))
+	answer := func(a wire.LinkOffer_Answer, refusal *wire.Failure) {
+		conn.TryWrite(wire.MustEncode(&wire.LinkOffer{Answer: a, Refusal: refusal}))
 	}
 	l, err := m.open(conn, link.Kinds(offer.GetTransport())&m.Settings.Transports, false)
 	switch {
 	case err != nil:
-		answer(wire.LinkOffer_REFUSED, status.Printable(status.From(err).Message))
+		answer(wire.LinkOffer_REFUSED, wire.NewFailure(err))
 	// If both sides have made an offer, that of the lower rank serves.
 	case m.change(rank, linked, func(s state) bool { return s == unlinked || s == offering && rank < m.Engine.Rank }):
-		m.Engine.Attach(rank, l, func() { answer(wire.LinkOffer_ACCEPTED, "") })
+		m.Engine.Attach(rank, l, func() { answer(wire.LinkOffer_ACCEPTED, nil) })
 	default:
 		l.Close()
-		answer(wire.LinkOffer_CROSSED, "")
+		answer(wire.LinkOffer_CROSSED, nil)
 	}
 }
 
@@ -194,7 +197,7 @@ func (m *Maker) open(conn *endpoint.Conn, kind link.Kinds, dialer bool) (link.Li
 		// The roster gets the first chance to name a host that has vanished.
 		return tcp.New(fd, 2*m.Settings.FailureTimeout), nil
 	case dialer:
-		return shm.Offer(conn.Unix(), fd)
+		return shm.Offer(conn.Unix(), fd, m.LocalPeers)
 	}
 	return shm.Accept(conn.Unix(), fd)
 }
