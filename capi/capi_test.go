@@ -160,8 +160,8 @@ func TestEachFunctionHasANameAndOneBody(t *testing.T) {
 }
 
 func TestThreadCap(t *testing.T) {
-	assert.Equal(t, 2, threadCap(nil, 1))
-	assert.Equal(t, 3, threadCap([]string{"GOMAXPROCS="}, 3))
-	assert.Equal(t, 4, threadCap([]string{"GOMAXPROCS=lots"}, 128))
+	assert.Equal(t, 4, threadCap(nil, 1))
+	assert.Equal(t, 5, threadCap([]string{"GOMAXPROCS="}, 5))
+	assert.Equal(t, 8, threadCap([]string{"GOMAXPROCS=lots"}, 128))
 	assert.Equal(t, 16, threadCap([]string{"HOME=/", "GOMAXPROCS=16"}, 2))
 }

@@ -1,5 +1,6 @@
 package main
 
+// #cgo LDFLAGS: -Wl,--wrap=pthread_create
 // #include <stdlib.h>
 // #include "call.h"
 //
@@ -25,8 +26,9 @@ func attach(c *call, _ options) error {
 	return nil
 }
 
-// threadCap chooses GOMAXPROCS. Go's default ignores the other ranks on the host,
-// and with one thread a polling caller would hold up the heartbeats.
+// threadCap chooses GOMAXPROCS. Go's default ignores the other ranks on the host.
+// And each thread that has just made a call keeps its share until the monitor takes
+// it back (sysmon.c), so with too few, callers would hold up the heartbeats.
 func threadCap(env []string, cores int) int {
 	for _, entry := range env {
 		if text, ok := strings.CutPrefix(entry, "GOMAXPROCS="); ok {
@@ -35,7 +37,7 @@ func threadCap(env []string, cores int) int {
 			}
 		}
 	}
-	return min(max(cores, 2), 4)
+	return min(max(cores, 4), 8)
 }
 
 // environment copies C's environ, which Go's own copy does not follow. It is never nil.

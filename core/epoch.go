@@ -68,7 +68,7 @@ func newEpoch(n *node, view *wire.View) (*epoch, error) {
 		return nil, err
 	}
 	ep.links = &links.Maker{Endpoint: n.endpoint, Settings: n.settings, Engine: ep.engine, LocalPeers: here.ranks - 1}
-	ep.keys = keys.NewExchange(n.store, view, ep.rank, (*keyPeers)(ep))
+	ep.keys = keys.NewExchange(ep.ctx, n.store, view, ep.rank, (*keyPeers)(ep))
 	return ep, nil
 }
 
@@ -129,7 +129,7 @@ func (ep *epoch) progress(part uint64) roster.Progress {
 
 func (ep *epoch) deliver(from uint64, message *wire.Envelope) {
 	if rank, member := ep.ranks[from]; member && message.GetEpoch() == ep.view.GetEpoch() && message.GetFence() != nil {
-		ep.keys.Deliver(rank, message.GetFence())
+		ep.keys.Deliver(rank, message.GetFence(), message.GetBulk())
 	}
 }
 

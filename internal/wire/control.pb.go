@@ -119,7 +119,7 @@ func (x LinkOffer_Answer) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LinkOffer_Answer.Descriptor instead.
 func (LinkOffer_Answer) EnumDescriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10, 0}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9, 0}
 }
 
 // Envelope is one frame on a control connection between two members.
@@ -142,7 +142,10 @@ type Envelope struct {
 	//	*Envelope_Report
 	//	*Envelope_Notice
 	//	*Envelope_AwaitFinalize
-	Body          isEnvelope_Body `protobuf_oneof:"body"`
+	Body isEnvelope_Body `protobuf_oneof:"body"`
+	// Bytes that many ranks get alike. They travel behind the message, so that
+	// neither side copies them: see frame.go.
+	Bulk          []byte `protobuf:"bytes,15,opt,name=bulk,proto3" json:"bulk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -302,6 +305,13 @@ func (x *Envelope) GetAwaitFinalize() uint64 {
 		}
 	}
 	return 0
+}
+
+func (x *Envelope) GetBulk() []byte {
+	if x != nil {
+		return x.Bulk
+	}
+	return nil
 }
 
 type isEnvelope_Body interface {
@@ -496,16 +506,12 @@ func (x *Get) GetPublished() bool {
 	return false
 }
 
-// Entry is one version of a key.
+// Entry is one version of a key, or a name's publisher and value.
 type Entry struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	Rank    uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
-	Key     []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	Version uint64                 `protobuf:"varint,3,opt,name=version,proto3" json:"version,omitempty"` // the owner's commit that wrote it
-	Value   []byte                 `protobuf:"bytes,4,opt,name=value,proto3" json:"value,omitempty"`
-	Omitted bool                   `protobuf:"varint,5,opt,name=omitted,proto3" json:"omitted,omitempty"` // no value: it only says that older versions are stale
-	// An older version may yet come with a fence that its owner entered earlier.
-	Overtakes     bool `protobuf:"varint,6,opt,name=overtakes,proto3" json:"overtakes,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rank          uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
+	Version       uint64                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // the owner's commit that wrote it
+	Value         []byte                 `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -547,13 +553,6 @@ func (x *Entry) GetRank() uint32 {
 	return 0
 }
 
-func (x *Entry) GetKey() []byte {
-	if x != nil {
-		return x.Key
-	}
-	return nil
-}
-
 func (x *Entry) GetVersion() uint64 {
 	if x != nil {
 		return x.Version
@@ -566,20 +565,6 @@ func (x *Entry) GetValue() []byte {
 		return x.Value
 	}
 	return nil
-}
-
-func (x *Entry) GetOmitted() bool {
-	if x != nil {
-		return x.Omitted
-	}
-	return false
-}
-
-func (x *Entry) GetOvertakes() bool {
-	if x != nil {
-		return x.Overtakes
-	}
-	return false
 }
 
 // Name is a request to the rank that keeps a name's directory entry. The
@@ -636,16 +621,14 @@ func (x *Name) GetName() []byte {
 	return nil
 }
 
-// Fence travels up a tree of the fence's ranks, and then down it.
+// Fence travels up a tree of the fence's ranks, and then down it. Its bulk is
+// records that concatenate: see core/internal/keys/records.go.
 type Fence struct {
-	state   protoimpl.MessageState `protogen:"open.v1"`
-	Set     uint64                 `protobuf:"fixed64,1,opt,name=set,proto3" json:"set,omitempty"` // identifies the communicator and its ranks; 0 is all, and 1 is finalize
-	Number  uint64                 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
-	Collect bool                   `protobuf:"varint,3,opt,name=collect,proto3" json:"collect,omitempty"`
-	More    bool                   `protobuf:"varint,4,opt,name=more,proto3" json:"more,omitempty"` // further parts follow
-	// A serialized Entries. Such bytes concatenate, so the tree passes them on
-	// without parsing them.
-	Entries       []byte `protobuf:"bytes,5,opt,name=entries,proto3" json:"entries,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Set           uint64                 `protobuf:"fixed64,1,opt,name=set,proto3" json:"set,omitempty"` // identifies the communicator and its ranks; 0 is all, and 1 is finalize
+	Number        uint64                 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
+	Collect       bool                   `protobuf:"varint,3,opt,name=collect,proto3" json:"collect,omitempty"`
+	More          bool                   `protobuf:"varint,4,opt,name=more,proto3" json:"more,omitempty"` // further parts follow
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -708,57 +691,6 @@ func (x *Fence) GetMore() bool {
 	return false
 }
 
-func (x *Fence) GetEntries() []byte {
-	if x != nil {
-		return x.Entries
-	}
-	return nil
-}
-
-type Entries struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Entries       []*Entry               `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Entries) Reset() {
-	*x = Entries{}
-	mi := &file_internal_wire_control_proto_msgTypes[6]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Entries) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Entries) ProtoMessage() {}
-
-func (x *Entries) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[6]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Entries.ProtoReflect.Descriptor instead.
-func (*Entries) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{6}
-}
-
-func (x *Entries) GetEntries() []*Entry {
-	if x != nil {
-		return x.Entries
-	}
-	return nil
-}
-
 // Survey asks a member what it is doing. The answer is a Report.
 type Survey struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -771,7 +703,7 @@ type Survey struct {
 
 func (x *Survey) Reset() {
 	*x = Survey{}
-	mi := &file_internal_wire_control_proto_msgTypes[7]
+	mi := &file_internal_wire_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -783,7 +715,7 @@ func (x *Survey) String() string {
 func (*Survey) ProtoMessage() {}
 
 func (x *Survey) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[7]
+	mi := &file_internal_wire_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -796,7 +728,7 @@ func (x *Survey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Survey.ProtoReflect.Descriptor instead.
 func (*Survey) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{7}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Survey) GetPart() uint64 {
@@ -839,7 +771,7 @@ type Report struct {
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_internal_wire_control_proto_msgTypes[8]
+	mi := &file_internal_wire_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -851,7 +783,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[8]
+	mi := &file_internal_wire_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -864,7 +796,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Report) GetEpoch() int64 {
@@ -954,7 +886,7 @@ type Notice struct {
 
 func (x *Notice) Reset() {
 	*x = Notice{}
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -966,7 +898,7 @@ func (x *Notice) String() string {
 func (*Notice) ProtoMessage() {}
 
 func (x *Notice) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[9]
+	mi := &file_internal_wire_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -979,7 +911,7 @@ func (x *Notice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Notice.ProtoReflect.Descriptor instead.
 func (*Notice) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Notice) GetPayload() []byte {
@@ -1002,7 +934,7 @@ type LinkOffer struct {
 
 func (x *LinkOffer) Reset() {
 	*x = LinkOffer{}
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1014,7 +946,7 @@ func (x *LinkOffer) String() string {
 func (*LinkOffer) ProtoMessage() {}
 
 func (x *LinkOffer) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_control_proto_msgTypes[10]
+	mi := &file_internal_wire_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1027,7 +959,7 @@ func (x *LinkOffer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkOffer.ProtoReflect.Descriptor instead.
 func (*LinkOffer) Descriptor() ([]byte, []int) {
-	return file_internal_wire_control_proto_rawDescGZIP(), []int{10}
+	return file_internal_wire_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LinkOffer) GetEpoch() int64 {
@@ -1062,7 +994,7 @@ var File_internal_wire_control_proto protoreflect.FileDescriptor
 
 const file_internal_wire_control_proto_rawDesc = "" +
 	"\n" +
-	"\x1binternal/wire/control.proto\x12\vgocomm.wire\x1a\x1ainternal/wire/member.proto\x1a\x1einternal/wire/membership.proto\"\xb7\x04\n" +
+	"\x1binternal/wire/control.proto\x12\vgocomm.wire\x1a\x1ainternal/wire/member.proto\x1a\x1einternal/wire/membership.proto\"\xcb\x04\n" +
 	"\bEnvelope\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x19\n" +
 	"\breply_to\x18\x02 \x01(\x04R\areplyTo\x12\x14\n" +
@@ -1080,7 +1012,8 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06survey\x18\v \x01(\v2\x13.gocomm.wire.SurveyH\x00R\x06survey\x12-\n" +
 	"\x06report\x18\f \x01(\v2\x13.gocomm.wire.ReportH\x00R\x06report\x12-\n" +
 	"\x06notice\x18\r \x01(\v2\x13.gocomm.wire.NoticeH\x00R\x06notice\x12'\n" +
-	"\x0eawait_finalize\x18\x0e \x01(\x06H\x00R\rawaitFinalizeB\x06\n" +
+	"\x0eawait_finalize\x18\x0e \x01(\x06H\x00R\rawaitFinalize\x12\x12\n" +
+	"\x04bulk\x18\x0f \x01(\fR\x04bulkB\x06\n" +
 	"\x04body\"I\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x12\x12\n" +
@@ -1089,14 +1022,11 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x03Get\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x12\n" +
 	"\x04wait\x18\x02 \x01(\bR\x04wait\x12\x1c\n" +
-	"\tpublished\x18\x03 \x01(\bR\tpublished\"\x95\x01\n" +
+	"\tpublished\x18\x03 \x01(\bR\tpublished\"K\n" +
 	"\x05Entry\x12\x12\n" +
-	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\fR\x03key\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\x04R\aversion\x12\x14\n" +
-	"\x05value\x18\x04 \x01(\fR\x05value\x12\x18\n" +
-	"\aomitted\x18\x05 \x01(\bR\aomitted\x12\x1c\n" +
-	"\tovertakes\x18\x06 \x01(\bR\tovertakes\"\x83\x01\n" +
+	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x14\n" +
+	"\x05value\x18\x03 \x01(\fR\x05value\"\x83\x01\n" +
 	"\x04Name\x120\n" +
 	"\x06action\x18\x01 \x01(\x0e2\x18.gocomm.wire.Name.ActionR\x06action\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\"5\n" +
@@ -1104,15 +1034,12 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04FIND\x10\x00\x12\t\n" +
 	"\x05AWAIT\x10\x01\x12\t\n" +
 	"\x05CLAIM\x10\x02\x12\v\n" +
-	"\aRELEASE\x10\x03\"y\n" +
+	"\aRELEASE\x10\x03\"_\n" +
 	"\x05Fence\x12\x10\n" +
 	"\x03set\x18\x01 \x01(\x06R\x03set\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12\x18\n" +
 	"\acollect\x18\x03 \x01(\bR\acollect\x12\x12\n" +
-	"\x04more\x18\x04 \x01(\bR\x04more\x12\x18\n" +
-	"\aentries\x18\x05 \x01(\fR\aentries\"7\n" +
-	"\aEntries\x12,\n" +
-	"\aentries\x18\x01 \x03(\v2\x12.gocomm.wire.EntryR\aentries\"M\n" +
+	"\x04more\x18\x04 \x01(\bR\x04more\"M\n" +
 	"\x06Survey\x12\x12\n" +
 	"\x04part\x18\x01 \x01(\x06R\x04part\x12\x1b\n" +
 	"\tfence_set\x18\x02 \x01(\x06R\bfenceSet\x12\x12\n" +
@@ -1158,7 +1085,7 @@ func file_internal_wire_control_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_wire_control_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_internal_wire_control_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_internal_wire_control_proto_goTypes = []any{
 	(Name_Action)(0),      // 0: gocomm.wire.Name.Action
 	(LinkOffer_Answer)(0), // 1: gocomm.wire.LinkOffer.Answer
@@ -1168,39 +1095,37 @@ var file_internal_wire_control_proto_goTypes = []any{
 	(*Entry)(nil),         // 5: gocomm.wire.Entry
 	(*Name)(nil),          // 6: gocomm.wire.Name
 	(*Fence)(nil),         // 7: gocomm.wire.Fence
-	(*Entries)(nil),       // 8: gocomm.wire.Entries
-	(*Survey)(nil),        // 9: gocomm.wire.Survey
-	(*Report)(nil),        // 10: gocomm.wire.Report
-	(*Notice)(nil),        // 11: gocomm.wire.Notice
-	(*LinkOffer)(nil),     // 12: gocomm.wire.LinkOffer
-	nil,                   // 13: gocomm.wire.Report.GoneEntry
-	(*Membership)(nil),    // 14: gocomm.wire.Membership
-	(*View)(nil),          // 15: gocomm.wire.View
-	(*Member)(nil),        // 16: gocomm.wire.Member
+	(*Survey)(nil),        // 8: gocomm.wire.Survey
+	(*Report)(nil),        // 9: gocomm.wire.Report
+	(*Notice)(nil),        // 10: gocomm.wire.Notice
+	(*LinkOffer)(nil),     // 11: gocomm.wire.LinkOffer
+	nil,                   // 12: gocomm.wire.Report.GoneEntry
+	(*Membership)(nil),    // 13: gocomm.wire.Membership
+	(*View)(nil),          // 14: gocomm.wire.View
+	(*Member)(nil),        // 15: gocomm.wire.Member
 }
 var file_internal_wire_control_proto_depIdxs = []int32{
 	3,  // 0: gocomm.wire.Envelope.failure:type_name -> gocomm.wire.Failure
-	14, // 1: gocomm.wire.Envelope.membership:type_name -> gocomm.wire.Membership
+	13, // 1: gocomm.wire.Envelope.membership:type_name -> gocomm.wire.Membership
 	4,  // 2: gocomm.wire.Envelope.get:type_name -> gocomm.wire.Get
 	5,  // 3: gocomm.wire.Envelope.entry:type_name -> gocomm.wire.Entry
 	6,  // 4: gocomm.wire.Envelope.name:type_name -> gocomm.wire.Name
 	7,  // 5: gocomm.wire.Envelope.fence:type_name -> gocomm.wire.Fence
-	9,  // 6: gocomm.wire.Envelope.survey:type_name -> gocomm.wire.Survey
-	10, // 7: gocomm.wire.Envelope.report:type_name -> gocomm.wire.Report
-	11, // 8: gocomm.wire.Envelope.notice:type_name -> gocomm.wire.Notice
+	8,  // 6: gocomm.wire.Envelope.survey:type_name -> gocomm.wire.Survey
+	9,  // 7: gocomm.wire.Envelope.report:type_name -> gocomm.wire.Report
+	10, // 8: gocomm.wire.Envelope.notice:type_name -> gocomm.wire.Notice
 	0,  // 9: gocomm.wire.Name.action:type_name -> gocomm.wire.Name.Action
-	5,  // 10: gocomm.wire.Entries.entries:type_name -> gocomm.wire.Entry
-	15, // 11: gocomm.wire.Report.view:type_name -> gocomm.wire.View
-	13, // 12: gocomm.wire.Report.gone:type_name -> gocomm.wire.Report.GoneEntry
-	16, // 13: gocomm.wire.Report.joiners:type_name -> gocomm.wire.Member
-	1,  // 14: gocomm.wire.LinkOffer.answer:type_name -> gocomm.wire.LinkOffer.Answer
-	3,  // 15: gocomm.wire.LinkOffer.refusal:type_name -> gocomm.wire.Failure
-	3,  // 16: gocomm.wire.Report.GoneEntry.value:type_name -> gocomm.wire.Failure
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	14, // 10: gocomm.wire.Report.view:type_name -> gocomm.wire.View
+	12, // 11: gocomm.wire.Report.gone:type_name -> gocomm.wire.Report.GoneEntry
+	15, // 12: gocomm.wire.Report.joiners:type_name -> gocomm.wire.Member
+	1,  // 13: gocomm.wire.LinkOffer.answer:type_name -> gocomm.wire.LinkOffer.Answer
+	3,  // 14: gocomm.wire.LinkOffer.refusal:type_name -> gocomm.wire.Failure
+	3,  // 15: gocomm.wire.Report.GoneEntry.value:type_name -> gocomm.wire.Failure
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_control_proto_init() }
@@ -1229,7 +1154,7 @@ func file_internal_wire_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_control_proto_rawDesc), len(file_internal_wire_control_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   12,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

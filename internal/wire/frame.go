@@ -13,26 +13,48 @@ import (
 // MaxFrame is the most bytes in one control message.
 const MaxFrame = 32 << 20
 
-const prefixSize = 4
+// A frame is the size of a message and the size of an Envelope's bulk, each in 32
+// little-endian bits, and then those two.
+const prefixSize = 8
 
-// MustEncode makes a frame: a little-endian 32-bit length, then the message. It
-// panics on one that is too large or holds bad UTF-8: senders bound and clean theirs.
-func MustEncode(message proto.Message) []byte {
-	size := proto.Size(message)
-	if size > MaxFrame {
-		panic(fmt.Sprintf("a control message of %d bytes is over the limit of %d", size, MaxFrame))
+// Frame is an encoded message, in two pieces. Neither is ever written to.
+type Frame [2][]byte
+
+// Size is how many bytes it has.
+func (f Frame) Size() int { return len(f[0]) + len(f[1]) }
+
+// After returns what is left once n bytes have been written.
+func (f Frame) After(n int) Frame {
+	if n < len(f[0]) {
+		return Frame{f[0][n:], f[1]}
 	}
-	frame := binary.LittleEndian.AppendUint32(make([]byte, 0, prefixSize+size), uint32(size))
-	frame, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(frame, message)
+	return Frame{f[1][n-len(f[0]):]}
+}
+
+// MustEncode panics on a message that is too large or holds bad UTF-8: senders
+// bound and clean theirs.
+func MustEncode(message proto.Message) Frame {
+	var bulk []byte
+	if e, ok := message.(*Envelope); ok && e.GetBulk() != nil {
+		bulk, message = e.GetBulk(), &Envelope{Id: e.GetId(), ReplyTo: e.GetReplyTo(), Epoch: e.GetEpoch(), Body: e.GetBody()}
+	}
+	size := proto.Size(message)
+	if size+len(bulk) > MaxFrame {
+		panic(fmt.Sprintf("a control message of %d bytes is over the limit of %d", size+len(bulk), MaxFrame))
+	}
+	head := binary.LittleEndian.AppendUint32(make([]byte, 0, prefixSize+size), uint32(size))
+	head = binary.LittleEndian.AppendUint32(head, uint32(len(bulk)))
+	head, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(head, message)
 	if err != nil {
 		panic(err)
 	}
-	return frame
+	return Frame{head, bulk}
 }
 
 // Write sends one frame.
 func Write(w io.Writer, message proto.Message) error {
-	_, err := w.Write(MustEncode(message))
+	frame := MustEncode(message)
+	_, err := w.Write(append(frame[0], frame[1]...))
 	return err
 }
 
@@ -42,16 +64,19 @@ func Read(r io.Reader, message proto.Message) error {
 	if _, err := io.ReadFull(r, prefix[:]); err != nil {
 		return err
 	}
-	size := binary.LittleEndian.Uint32(prefix[:])
-	if size > MaxFrame {
-		return fmt.Errorf("malformed control frame: %d bytes is over the limit of %d", size, MaxFrame)
+	size, bulk := int(binary.LittleEndian.Uint32(prefix[:])), int(binary.LittleEndian.Uint32(prefix[4:]))
+	if size+bulk > MaxFrame {
+		return fmt.Errorf("malformed control frame: %d bytes is over the limit of %d", size+bulk, MaxFrame)
 	}
-	body := make([]byte, size)
+	body := make([]byte, size+bulk)
 	if _, err := io.ReadFull(r, body); err != nil {
 		return err
 	}
-	if err := proto.Unmarshal(body, message); err != nil {
+	if err := proto.Unmarshal(body[:size], message); err != nil {
 		return fmt.Errorf("malformed control frame: %w", err)
+	}
+	if e, ok := message.(*Envelope); ok && bulk > 0 {
+		e.Bulk = body[size:]
 	}
 	return nil
 }

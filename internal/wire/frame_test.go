@@ -11,13 +11,14 @@ import (
 )
 
 func TestMalformedFramesAreNamed(t *testing.T) {
-	frame := MustEncode(&Envelope{Id: 7})
+	pieces := MustEncode(&Envelope{Id: 7, Bulk: []byte("bulk")})
+	frame := bytes.Join(pieces[:], nil)
 	var message Envelope
 	require.NoError(t, Read(bytes.NewReader(frame), &message))
-	require.EqualValues(t, 7, message.GetId())
+	require.Equal(t, []any{uint64(7), "bulk"}, []any{message.GetId(), string(message.GetBulk())})
 	require.ErrorIs(t, Read(bytes.NewReader(frame[:len(frame)-1]), &message), io.ErrUnexpectedEOF)
-	require.ErrorContains(t, Read(bytes.NewBufferString("\xff\xff\xff\xff"), &message), "over the limit")
-	require.ErrorContains(t, Read(bytes.NewBufferString("\x01\x00\x00\x00\xff"), &message), "malformed control frame")
+	require.ErrorContains(t, Read(bytes.NewBufferString("\xff\xff\xff\xff\xff\xff\xff\xff"), &message), "over the limit")
+	require.ErrorContains(t, Read(bytes.NewBufferString("\x01\x00\x00\x00\x00\x00\x00\x00\xff"), &message), "malformed control frame")
 }
 
 func TestAPeersFailureNeverReadsAsSuccess(t *testing.T) {

@@ -16,6 +16,7 @@ import (
 	"gocomm/internal/fds"
 	"gocomm/internal/handshake"
 	"gocomm/internal/ticket"
+	"gocomm/internal/wire"
 )
 
 // Endpoint is this process as one side of a job's connections.
@@ -55,30 +56,33 @@ func (c *Conn) Unix() *net.UnixConn {
 }
 
 // Write never raises SIGPIPE, which on a thread of the host program could end it.
-func (c *Conn) Write(b []byte) (int, error) { return c.write(b, true) }
-
-// TryWrite writes what fits without waiting, and returns how much that was.
-func (c *Conn) TryWrite(b []byte) int {
-	written, _ := c.write(b, false)
-	return written
+func (c *Conn) Write(b []byte) (int, error) {
+	rest, err := c.write(wire.Frame{b}, true)
+	return len(b) - rest.Size(), err
 }
 
-func (c *Conn) write(b []byte, wait bool) (written int, err error) {
+// TryWrite writes what fits without waiting, and returns the rest.
+func (c *Conn) TryWrite(frame wire.Frame) wire.Frame {
+	rest, _ := c.write(frame, false)
+	return rest
+}
+
+func (c *Conn) write(frame wire.Frame, wait bool) (rest wire.Frame, err error) {
 	raw, err := c.SyscallConn()
 	if err != nil {
-		return 0, err
+		return frame, err
 	}
 	waitErr := raw.Write(func(fd uintptr) bool {
-		for written < len(b) && (err == nil || errors.Is(err, unix.EINTR) || errors.Is(err, unix.EAGAIN)) {
+		for frame.Size() > 0 && (err == nil || errors.Is(err, unix.EINTR) || errors.Is(err, unix.EAGAIN)) {
 			var n int
-			if n, err = unix.SendmsgN(int(fd), b[written:], nil, nil, unix.MSG_NOSIGNAL); errors.Is(err, unix.EAGAIN) {
+			if n, err = unix.SendmsgBuffers(int(fd), frame[:], nil, nil, unix.MSG_NOSIGNAL); errors.Is(err, unix.EAGAIN) {
 				return !wait
 			}
-			written += max(n, 0)
+			frame = frame.After(max(n, 0))
 		}
 		return true
 	})
-	return written, cmp.Or(waitErr, err)
+	return frame, cmp.Or(waitErr, err)
 }
 
 // Dup returns a second, non-blocking descriptor of the socket, which Go's poller

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"gocomm/core/internal/tasks"
+	"gocomm/internal/wire"
 )
 
 // drainFor bounds how long a close waits for a peer that does not read.
@@ -17,8 +18,8 @@ type Outbox struct {
 
 	mu     sync.Mutex
 	conn   *Conn
-	urgent [][]byte
-	bulk   [][]byte
+	urgent []wire.Frame
+	bulk   []wire.Frame
 	writer chan struct{} // not nil while a goroutine writes; closed when it has done
 }
 
@@ -34,7 +35,7 @@ func (o *Outbox) Open(conn *Conn) {
 }
 
 // Put queues a frame. An urgent one overtakes the others that are still queued.
-func (o *Outbox) Put(frame []byte, urgent bool) {
+func (o *Outbox) Put(frame wire.Frame, urgent bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if urgent {
@@ -60,8 +61,8 @@ func (o *Outbox) flush() {
 	if o.conn == nil || o.writer != nil {
 		return
 	}
-	for frame := o.pop(); frame != nil; frame = o.pop() {
-		if rest := frame[o.conn.TryWrite(frame):]; len(rest) > 0 {
+	for frame := o.pop(); frame.Size() > 0; frame = o.pop() {
+		if rest := o.conn.TryWrite(frame); rest.Size() > 0 {
 			o.writer = make(chan struct{})
 			o.tasks.Go(func() { o.write(rest) })
 			return
@@ -69,14 +70,14 @@ func (o *Outbox) flush() {
 	}
 }
 
-func (o *Outbox) write(frame []byte) {
-	for frame != nil {
-		_, err := o.conn.Write(frame)
+func (o *Outbox) write(frame wire.Frame) {
+	for frame.Size() > 0 {
+		_, err := o.conn.write(frame, true)
 		o.mu.Lock()
 		if err != nil {
 			o.urgent, o.bulk = nil, nil
 		}
-		if frame = o.pop(); frame == nil {
+		if frame = o.pop(); frame.Size() == 0 {
 			close(o.writer)
 			o.writer = nil
 		}
@@ -84,15 +85,15 @@ func (o *Outbox) write(frame []byte) {
 	}
 }
 
-func (o *Outbox) pop() []byte {
+func (o *Outbox) pop() wire.Frame {
 	queue := &o.urgent
 	if len(*queue) == 0 {
 		queue = &o.bulk
 	}
 	if len(*queue) == 0 {
-		return nil
+		return wire.Frame{}
 	}
 	frame := (*queue)[0]
-	(*queue)[0], *queue = nil, (*queue)[1:]
+	(*queue)[0], *queue = wire.Frame{}, (*queue)[1:]
 	return frame
 }

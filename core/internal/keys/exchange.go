@@ -21,6 +21,7 @@ type Peers interface {
 
 // Exchange is one rank's side of the keys of one epoch.
 type Exchange struct {
+	ctx   context.Context // ends with the epoch
 	store *Store
 	view  *wire.View
 	rank  int
@@ -48,8 +49,8 @@ type cached struct {
 }
 
 // NewExchange starts with an empty cache, and with the names that the view carries over.
-func NewExchange(store *Store, view *wire.View, rank int, peers Peers) *Exchange {
-	x := &Exchange{store: store, view: view, rank: rank, peers: peers, cache: map[cacheKey]cached{}, finalized: map[uint64]bool{}}
+func NewExchange(ctx context.Context, store *Store, view *wire.View, rank int, peers Peers) *Exchange {
+	x := &Exchange{ctx: ctx, store: store, view: view, rank: rank, peers: peers, cache: map[cacheKey]cached{}, finalized: map[uint64]bool{}}
 	x.sets, x.inboxes, x.publishers = map[uint64]*set{}, map[fenceID]*inbox{}, map[string]int{}
 	for publisher, member := range view.GetMembers() {
 		for _, name := range member.GetNames() {
@@ -82,7 +83,7 @@ func (x *Exchange) Fetch(ctx context.Context, rank int, key string, wait bool) (
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.underWay--; err == nil {
-		x.remember(cacheKey{rank, key}, entry)
+		x.remember(cacheKey{rank, key}, cached{value: stringOf(entry.GetValue()), version: entry.GetVersion()})
 	}
 	return stringOf(entry.GetValue()), err
 }
@@ -115,25 +116,33 @@ func (x *Exchange) awaitFinalize(ctx context.Context, part uint64) (err error) {
 	return err
 }
 
-func (x *Exchange) remember(key cacheKey, entry *wire.Entry) {
-	if key.rank != x.rank && entry.GetVersion() >= x.cache[key].version {
-		x.cache[key] = cached{value: stringOf(entry.GetValue()), version: entry.GetVersion()}
+func (x *Exchange) remember(key cacheKey, value cached) {
+	if key.rank != x.rank && value.version >= x.cache[key].version {
+		x.cache[key] = value
 	}
 }
 
 // learn applies what a fence has gathered. The caller holds the lock.
-func (x *Exchange) learn(entries []*wire.Entry) {
-	for _, entry := range entries {
-		switch key := (cacheKey{int(entry.GetRank()), stringOf(entry.GetKey())}); {
-		case !entry.GetOmitted():
-			x.remember(key, entry)
-		case x.cache[key].version >= entry.GetVersion():
-		case entry.GetOvertakes() || x.underWay > 1:
-			x.cache[key] = cached{version: entry.GetVersion(), evicted: true}
+func (x *Exchange) learn(message []byte, collect bool) error {
+	records, count, err := readRecords(message)
+	if err != nil {
+		return err
+	}
+	if collect && len(x.cache) == 0 {
+		x.cache = make(map[cacheKey]cached, count)
+	}
+	for r := range records {
+		switch {
+		case !r.evicted:
+			x.remember(r.cacheKey, r.cached)
+		case x.cache[r.cacheKey].version >= r.version:
+		case r.overtakes || x.underWay > 1:
+			x.remember(r.cacheKey, r.cached)
 		default:
-			delete(x.cache, key)
+			delete(x.cache, r.cacheKey)
 		}
 	}
+	return nil
 }
 
 // Forget drops the cache, once the epoch has been replaced.

@@ -146,23 +146,22 @@ func (s *Store) get(ctx context.Context, request *wire.Get) (*wire.Entry, error)
 
 // changes lists, for a fence, the values committed after version collected, and
 // the keys replaced after version announced. It also returns the present version.
-func (s *Store) changes(rank int, collected, announced uint64) (entries []*wire.Entry, version uint64) {
+func (s *Store) changes(collected, announced uint64, template record) (records []byte, version uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for element := s.byAge.Back(); element != nil; element = element.Prev() {
-		it := element.Value.(*item)
+	for element := s.byAge.Back(); element != nil && len(records) <= maxCollected; element = element.Prev() {
+		it, r := element.Value.(*item), template
 		if it.version <= min(collected, announced) {
 			break
 		}
-		entry := &wire.Entry{Rank: uint32(rank), Key: bytesOf(it.key), Version: it.version}
-		if it.version > collected && !it.onDemand {
-			entry.Value = bytesOf(it.value)
-		} else if entry.Omitted = true; !it.replaces || it.version <= announced {
+		if r.key, r.version = it.key, it.version; it.version > collected && !it.onDemand {
+			r.value = it.value
+		} else if r.evicted = true; !it.replaces || it.version <= announced {
 			continue
 		}
-		entries = append(entries, entry)
+		records = r.appendTo(records)
 	}
-	return entries, s.version
+	return records, s.version
 }
 
 // setName reports whether the name is new.

@@ -49,7 +49,7 @@ type Mesh struct {
 	peers    map[uint64]*peer
 	lastID   uint64
 	closed   bool
-	farewell []byte
+	farewell wire.Frame
 }
 
 // New makes a mesh with no connections.
@@ -96,12 +96,12 @@ func (m *Mesh) Close(last *wire.Envelope) {
 	patience, cancel := context.WithTimeout(context.Background(), lastWords)
 	defer cancel()
 	for _, p := range peers {
-		if farewell != nil {
+		if last != nil {
 			p.outbox.Put(farewell, false)
 		}
 	}
 	for _, p := range peers {
-		if farewell != nil {
+		if last != nil {
 			p.bidFarewell(patience, farewell)
 		}
 		p.close(errClosed)

@@ -118,7 +118,7 @@ func (p *peer) send(message *wire.Envelope) {
 }
 
 // bidFarewell sees that every connection ends with the frame that was last put in the outbox.
-func (p *peer) bidFarewell(patience context.Context, farewell []byte) {
+func (p *peer) bidFarewell(patience context.Context, farewell wire.Frame) {
 	select {
 	case <-p.connected:
 	case <-p.ctx.Done():

@@ -1,0 +1,87 @@
+package keys
+
+import (
+	"encoding/binary"
+	"errors"
+	"iter"
+	"strings"
+)
+
+// record is what a fence says of one key. Every rank reads every record of a
+// collecting fence, so they have a fixed layout that is read in place: flags (1
+// byte), the key's size (2), the rank (4), the value's size (4) and the version
+// (8), all little-endian, and then the key and the value.
+type record struct {
+	cacheKey
+	cached
+	// overtakes says that an older version may yet come with a fence that the owner entered earlier.
+	overtakes bool
+}
+
+const (
+	recordHeader = 19
+	// Values stay inside a fence's message up to this size. A larger message is
+	// copied from, so that one small key cannot keep all of it alive.
+	maxShared = 256 << 10
+)
+
+const (
+	flagEvicted = 1 << iota
+	flagOvertakes
+)
+
+var errMalformed = errors.New("a peer sent a malformed fence")
+
+func (r record) appendTo(b []byte) []byte {
+	var flags byte
+	if r.evicted {
+		flags |= flagEvicted
+	}
+	if r.overtakes {
+		flags |= flagOvertakes
+	}
+	b = binary.LittleEndian.AppendUint16(append(b, flags), uint16(len(r.key)))
+	b = binary.LittleEndian.AppendUint32(b, uint32(r.rank))
+	b = binary.LittleEndian.AppendUint32(b, uint32(len(r.value)))
+	b = binary.LittleEndian.AppendUint64(b, r.version)
+	return append(append(b, r.key...), r.value...)
+}
+
+// sizeOfRecord returns where the first record's key ends and where it ends, or 0 if b is cut short.
+func sizeOfRecord(b []byte) (keyEnd, end int) {
+	if len(b) >= recordHeader {
+		keyEnd = recordHeader + int(binary.LittleEndian.Uint16(b[1:]))
+		end = keyEnd + int(binary.LittleEndian.Uint32(b[7:]))
+	}
+	if end > len(b) {
+		return 0, 0
+	}
+	return keyEnd, end
+}
+
+// readRecords checks a fence's message, and counts its records.
+func readRecords(message []byte) (records iter.Seq[record], count int, err error) {
+	for rest := message; len(rest) > 0; count++ {
+		_, end := sizeOfRecord(rest)
+		if end == 0 {
+			return nil, 0, errMalformed
+		}
+		rest = rest[end:]
+	}
+	return func(yield func(record) bool) {
+		for b := message; len(b) > 0; {
+			keyEnd, end := sizeOfRecord(b)
+			r := record{
+				cacheKey{int(binary.LittleEndian.Uint32(b[3:])), stringOf(b[recordHeader:keyEnd])},
+				cached{stringOf(b[keyEnd:end]), binary.LittleEndian.Uint64(b[11:]), b[0]&flagEvicted != 0},
+				b[0]&flagOvertakes != 0,
+			}
+			if len(message) > maxShared {
+				r.key, r.value = strings.Clone(r.key), strings.Clone(r.value)
+			}
+			if b = b[end:]; !yield(r) {
+				return
+			}
+		}
+	}, count, nil
+}
