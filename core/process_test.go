@@ -58,7 +58,11 @@ type child struct {
 
 func startChild(t *testing.T, address string, rank int, env ...string) *child {
 	t.Helper()
-	cmd := exec.Command(os.Args[0])
+	return startChildAs(t, exec.Command(os.Args[0]), address, rank, env...)
+}
+
+func startChildAs(t *testing.T, cmd *exec.Cmd, address string, rank int, env ...string) *child {
+	t.Helper()
 	cmd.Env = append([]string{
 		roleVariable + "=1", "GOCOMM_ADDRESS=" + address, "GOCOMM_RANK=" + strconv.Itoa(rank),
 		"GOCOMM_INTERFACE=lo", "GOCOMM_LOG=error", "GOCOMM_TIMEOUT=" + patience.String(),

@@ -109,6 +109,7 @@ func (m *Machine) learnApplicant(fact *wire.Applicant, from int) {
 	news.Applicants = append(news.Applicants, fact)
 	if rank, ok := rankOfSlot(m.view, joiner.Slot); ok && !fact.Withdrawn && m.gone.has(rank) {
 		m.learn(&wire.Verdict{Rank: uint32(rank), Restarted: true}, local)
+		m.seekSuccessor(rank)
 	}
 }
 

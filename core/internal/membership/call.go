@@ -185,6 +185,7 @@ func (m *Machine) checkQuorum(c *call) {
 		c.hopelessAt = m.awake + m.moment()
 		asked := 0
 		for rank := range m.gone.all() {
+			m.seekSuccessor(rank)
 			if m.fates[rank].verdict.Kind == wire.Verdict_SILENT && asked < inquiries {
 				asked++
 				m.askForView(m.view.Members[rank])

@@ -90,10 +90,13 @@ func (m *Machine) Down(incarnation uint64, trouble Trouble, why string) {
 }
 
 func (m *Machine) down(incarnation uint64, trouble Trouble, why string) {
+	rank := m.rankOf(incarnation)
 	if trouble == Succeeded || trouble == Replaced {
+		if f := m.fates[rank]; f != nil && f.vanished {
+			m.learn(&wire.Verdict{Rank: uint32(rank), Proof: true}, local)
+		}
 		m.exited(incarnation, "another process answers at its address", trouble == Replaced)
 	}
-	rank := m.rankOf(incarnation)
 	if rank < 0 {
 		m.loseOutsider(incarnation)
 		return
@@ -116,7 +119,7 @@ func (m *Machine) down(incarnation uint64, trouble Trouble, why string) {
 		// Its process lives, so a firewall refuses us. It could see us exit too, and
 		// take that for proof, so it must be given the time to doubt itself.
 	case trouble != Unreachable || w.closedAt != 0:
-		w.refusedAt = m.awake
+		w.refusedAt, w.vanished = m.awake, trouble == Refused && w.closedAt != 0 && m.inTouch()
 		m.sweep()
 	}
 }
@@ -160,7 +163,7 @@ func (m *Machine) suspect(rank int) *watch {
 // reconnected: the peer lives, but messages to it may be lost. Ours are sent
 // again. Those of the layers above cannot be, so the epoch is broken.
 func (m *Machine) reconnected(w *watch) {
-	w.down, w.closedAt, w.refusedAt, w.redialAt, w.synced = false, 0, 0, 0, false
+	w.down, w.closedAt, w.refusedAt, w.redialAt, w.synced, w.vanished = false, 0, 0, 0, false, false
 	if w.rank < 0 {
 		return
 	}

@@ -189,6 +189,7 @@ func (m *Machine) carryFacts(old *epoch) {
 			verdict.Rank, verdict.Witness = uint32(rank), uint32(m.rank)
 			m.condemn(verdict, local)
 			m.fates[rank].lease = min(m.fates[rank].lease, old.fates[was].lease)
+			m.fates[rank].vanished = old.fates[was].vanished
 		}
 	}
 }

@@ -116,6 +116,24 @@ func TestSuccessorAtTheSameAddressIsProof(t *testing.T) {
 	requireView(t, 1, procs[1:])
 }
 
+func TestALateSuccessorIsProofOnlyIfTheMemberWentWhileInTouch(t *testing.T) {
+	for _, inTouch := range []bool{true, false} {
+		w, procs := running(t, 2, func(w *world) { w.fixedPorts = true })
+		if !inTouch {
+			procs[1].freeze()
+			w.run(2 * timeout)
+			w.reset(procs[0].everyone[0]) // The word that it is lost never arrives.
+		}
+		procs[0].exit(nil)
+		procs[0].succeededAt = w.now + 3*timeout
+		procs[1].thaw()
+		w.run(5 * timeout)
+		startReform(procs[1:], 1)
+		w.run(timeout)
+		assert.Equal(t, inTouch, procs[1].last().Err == nil, "%v", procs[1].last().Err)
+	}
+}
+
 func TestFreezeIsNamedWithinTheTimeout(t *testing.T) {
 	for phase := range 8 {
 		w, procs := running(t, 20)

@@ -31,6 +31,8 @@ type world struct {
 	weaken   func(*Machine)
 	trace    func(format string, args ...any)
 
+	fixedPorts bool // the address of a dead process is soon taken by another
+
 	views   map[int64]*wire.View
 	agreed  map[[2]uint64]uint64 // by epoch and round
 	lawless bool                 // peers send nonsense, so views and bits may differ
@@ -178,7 +180,11 @@ func (w *world) dial(out *pipe) {
 	case to.dead:
 		out.closed = true
 		delete(from.pipes, to)
-		from.input(func() { from.Down(to.id(), Refused, "connection refused") })
+		trouble, why := Refused, "connection refused"
+		if to.succeededAt != 0 && w.now >= to.succeededAt {
+			trouble, why = Succeeded, "wrong peer"
+		}
+		from.input(func() { from.Down(to.id(), trouble, why) })
 	case to.pipes[from] != nil && to.pipes[from].open:
 		w.after(w.delay(), retry) // It has yet to read the end of the last connection.
 	default:

@@ -29,6 +29,8 @@ type proc struct {
 	backlog  []func()
 	// exhausted: it has no descriptor to dial or accept with.
 	exhausted bool
+	// succeededAt is when another process begins to answer at its address, or 0.
+	succeededAt time.Duration
 
 	// eager makes the application follow the others into agree, and reform when there is a reason.
 	eager    bool
@@ -180,6 +182,9 @@ func (p *proc) exit(last *wire.Membership) {
 	w := p.world
 	w.logf("%v exits", p)
 	p.dead, p.hurt = true, true
+	if w.fixedPorts {
+		p.succeededAt = w.now + 1 + w.upTo(timeout)
+	}
 	p.thaw()
 	for _, pipe := range p.everyone {
 		if last != nil && !pipe.closed {

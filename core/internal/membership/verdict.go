@@ -12,6 +12,9 @@ import (
 type fate struct {
 	verdict *wire.Verdict
 	lease   time.Duration // see leaseAfter
+	// vanished: its connection closed and a dial was refused, both under a lease.
+	// A successor at its address then shows that it had exited, however late that comes.
+	vanished bool
 }
 
 func (m *Machine) verdicts() (verdicts []*wire.Verdict) {
@@ -48,6 +51,9 @@ func (m *Machine) condemn(verdict *wire.Verdict, from int) {
 	rank := int(verdict.Rank)
 	member := m.view.Members[rank]
 	f := &fate{verdict: verdict, lease: m.leaseAfter(verdict)}
+	if w := m.watches.find(member.Incarnation); w != nil {
+		f.vanished = w.vanished
+	}
 	known := &wire.Verdict{Restarted: m.slotClaimed(member.Slot)}
 	if e := m.exits[member.Incarnation]; e != nil {
 		known.Kind, known.How, known.Proof = wire.Verdict_EXITED, e.how, e.proof
@@ -139,3 +145,10 @@ func (m *Machine) announce(rank int) {
 }
 
 var eventKinds = map[status.Code]EventKind{status.PeerUnavailable: Failed, status.PeerRestarted: Restarted, status.PeerLeft: Left}
+
+// seekSuccessor dials a lost member's address again, if a new process there would be proof.
+func (m *Machine) seekSuccessor(rank int) {
+	if f := m.fates[rank]; f.vanished && !f.verdict.Proof {
+		m.askForView(m.view.Members[rank])
+	}
+}

@@ -36,6 +36,7 @@ type watch struct {
 	closedAt  time.Duration
 	redialAt  time.Duration
 	refusedAt time.Duration
+	vanished  bool // see fate
 	// exhaustedAt: since then, this process has lacked the resources to dial it.
 	exhaustedAt time.Duration
 	why         string // what the network said
