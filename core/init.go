@@ -3,6 +3,7 @@ package core
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"gocomm/core/internal/rendezvous"
 	"gocomm/core/internal/roster"
 	"gocomm/core/internal/tasks"
+	"gocomm/internal/link"
 	"gocomm/internal/settings"
 	"gocomm/internal/status"
 	"gocomm/internal/tooling"
@@ -84,6 +86,15 @@ func (n *node) join(ctx context.Context) (*Comm, error) {
 		_, err = links.Choose(comm.epoch.view, comm.rank, rank)
 	}
 	return comm, err
+}
+
+// misfit says that no data path would join two processes, or is "".
+func misfit(joiner, other *wire.Member) string {
+	if _, err := links.Choose(&wire.View{Members: []*wire.Member{joiner, other}}, 0, 1); err == nil {
+		return ""
+	}
+	return fmt.Sprintf("this process allows %v and a process of the job (%s) allows %v, which leaves no path between them; check GOCOMM_TRANSPORTS",
+		link.Kinds(joiner.GetTransports()), other.Where(), link.Kinds(other.GetTransports()))
 }
 
 // meet goes to the rendezvous, and from there to the members if a job is running.

@@ -73,9 +73,11 @@ func newNode(s *settings.Settings) (*node, error) {
 	n.mesh = mesh.New(n.endpoint, (*handler)(n))
 	n.roster = roster.New(roster.Config{
 		Self: n.self, Network: n.mesh, Observer: (*observer)(n), FailureTimeout: s.FailureTimeout, Log: s.Log, Go: n.tasks.Go,
+		Misfit: misfit,
 	})
 	n.client = &rendezvous.Client{Endpoint: n.endpoint, Settings: s, Self: n.self, Watcher: n.roster}
 	n.listener.Serve(n.accept)
+	wire.Warm()
 	return n, nil
 }
 

@@ -51,3 +51,20 @@ func TestARestartOnTheSamePortIsProofForAQuorum(t *testing.T) {
 	zero.tell("sum")
 	next.requireWorks(t)
 }
+
+func TestAJoinerWithNoTransportInCommonIsTurnedAway(t *testing.T) {
+	m := startMixedJob(t, 2, "shm", patience)
+	refusal := startChild(t, m.ticket, 2, "GOCOMM_TRANSPORTS=tcp").answer()
+	require.Regexp(t, "this process allows tcp and .* allows shm.*GOCOMM_TRANSPORTS", refusal)
+	joiner := config(m.ticket, 2)
+	joiner.Transports = "tcp"
+	_, err := core.Init(ctx, joiner)
+	requireError(t, err, core.ErrUnsupported, -1)
+
+	m.child.tell("reform")
+	next := m.reform(t, 1)
+	require.Equal(t, 2, next[0].Size())
+	m.child.tell("sum")
+	next.requireWorks(t)
+	m.child.kill()
+}

@@ -378,6 +378,7 @@ type Pong struct {
 	Patience      int64     `protobuf:"varint,2,opt,name=patience,proto3" json:"patience,omitempty"`
 	Refused       bool      `protobuf:"varint,3,opt,name=refused,proto3" json:"refused,omitempty"`  // it takes no joiners
 	Contacts      []*Member `protobuf:"bytes,4,rep,name=contacts,proto3" json:"contacts,omitempty"` // others that a joiner may ask
+	Misfit        string    `protobuf:"bytes,5,opt,name=misfit,proto3" json:"misfit,omitempty"`     // why no member will take this joiner
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -438,6 +439,13 @@ func (x *Pong) GetContacts() []*Member {
 		return x.Contacts
 	}
 	return nil
+}
+
+func (x *Pong) GetMisfit() string {
+	if x != nil {
+		return x.Misfit
+	}
+	return ""
 }
 
 // News is facts that are flooded to every member. They only ever add up.
@@ -1209,12 +1217,13 @@ const file_internal_wire_membership_proto_rawDesc = "" +
 	"\x04body\"P\n" +
 	"\x04Ping\x12\x12\n" +
 	"\x04sent\x18\x01 \x01(\x03R\x04sent\x124\n" +
-	"\tapplicant\x18\x02 \x01(\v2\x16.gocomm.wire.ApplicantR\tapplicant\"\x81\x01\n" +
+	"\tapplicant\x18\x02 \x01(\v2\x16.gocomm.wire.ApplicantR\tapplicant\"\x99\x01\n" +
 	"\x04Pong\x12\x12\n" +
 	"\x04sent\x18\x01 \x01(\x03R\x04sent\x12\x1a\n" +
 	"\bpatience\x18\x02 \x01(\x03R\bpatience\x12\x18\n" +
 	"\arefused\x18\x03 \x01(\bR\arefused\x12/\n" +
-	"\bcontacts\x18\x04 \x03(\v2\x13.gocomm.wire.MemberR\bcontacts\"\xcc\x02\n" +
+	"\bcontacts\x18\x04 \x03(\v2\x13.gocomm.wire.MemberR\bcontacts\x12\x16\n" +
+	"\x06misfit\x18\x05 \x01(\tR\x06misfit\"\xcc\x02\n" +
 	"\x04News\x12*\n" +
 	"\x06causes\x18\x01 \x03(\v2\x12.gocomm.wire.CauseR\x06causes\x120\n" +
 	"\bverdicts\x18\x02 \x03(\v2\x14.gocomm.wire.VerdictR\bverdicts\x12-\n" +

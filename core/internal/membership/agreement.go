@@ -185,6 +185,9 @@ func (m *Machine) propose(a *agreement, tally *wire.Tally) {
 		out := m.tree(a).out
 		proposal.Omitted, proposal.Renamings, proposal.Joiners = out, tally.Renamings, m.seatApplicants(out)
 		proposal.Verdicts = m.verdicts()
+		if m.size()-out.count()+len(proposal.Joiners) < int(tally.MinSize) {
+			return
+		}
 	}
 	a.accepted, a.forced = proposal, !tally.Cautious
 }

@@ -52,6 +52,11 @@ func (m *Machine) consider(from uint64, ping *wire.Ping) {
 		m.pong(caller(from), &wire.Pong{Sent: ping.Sent, Refused: true, Contacts: m.refer()})
 		return
 	}
+	if why := m.objection(joiner); why != "" {
+		m.pong(caller(from), &wire.Pong{Sent: ping.Sent, Refused: true, Misfit: why})
+		m.withdraw(from)
+		return
+	}
 	m.pong(caller(from), &wire.Pong{Sent: ping.Sent, Contacts: m.refer()})
 	if rank := m.rankOf(from); rank >= 0 {
 		if !m.gone.has(rank) {
@@ -69,6 +74,26 @@ func (m *Machine) consider(from uint64, ping *wire.Ping) {
 	if a := m.applicant(from); a != nil && !a.direct {
 		a.direct, m.rewire = true, true
 	}
+}
+
+// objection says why a joiner does not fit those who stay, or those who applied before it.
+func (m *Machine) objection(joiner *wire.Member) string {
+	if m.misfit == nil || m.rankOf(joiner.Incarnation) >= 0 {
+		return ""
+	}
+	others := m.Joiners()
+	if at := slices.IndexFunc(others, func(other *wire.Member) bool { return other.Incarnation == joiner.Incarnation }); at >= 0 {
+		others = others[:at]
+	}
+	for rank := range span(0, m.size()).without(m.gone.union(m.leavers)).all() {
+		others = append(others, m.view.Members[rank])
+	}
+	for _, other := range others {
+		if why := m.misfit(joiner, other); why != "" {
+			return why
+		}
+	}
+	return ""
 }
 
 // refer picks members from all over the view, so that they do not share a host.
@@ -166,7 +191,8 @@ func (m *Machine) nextSize() int {
 func (m *Machine) seatApplicants(omitted rankSet) []*wire.Member {
 	var queue []*wire.Applicant
 	for _, a := range m.applicants {
-		if !a.fact.Withdrawn {
+		// Two that applied to different members may not fit each other.
+		if !a.fact.Withdrawn && m.objection(a.fact.Member) == "" {
 			queue = append(queue, a.fact)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
 
@@ -60,9 +61,13 @@ func (m *Machine) seekContact() {
 
 func (m *Machine) contactAnswered(w *watch, pong *wire.Pong) {
 	m.addContacts(pong.Contacts)
-	if pong.Refused {
+	switch {
+	case pong.Misfit != "":
+		m.stopJoining()
+		m.finish(Result{Err: status.Errorf(status.Unsupported, "%s", status.Printable(pong.Misfit))})
+	case pong.Refused:
 		m.forget(w.peer.Incarnation)
-	} else {
+	default:
 		m.joining.contact, m.joining.lease = w.peer, w.lease
 	}
 }

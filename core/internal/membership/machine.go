@@ -62,6 +62,8 @@ type Config struct {
 	Host           Host
 	FailureTimeout time.Duration
 	Rand           *rand.Rand
+	// Misfit says why a joiner cannot be in one view with another process, or is "". It may be nil.
+	Misfit func(joiner, other *wire.Member) string
 }
 
 // maxEarly bounds the messages that are kept for an epoch not yet installed.
@@ -78,6 +80,7 @@ type Machine struct {
 	host   Host
 	self   *wire.Member
 	random *rand.Rand
+	misfit func(joiner, other *wire.Member) string
 	clock
 
 	epoch // all that an installed view replaces
@@ -129,7 +132,7 @@ type epoch struct {
 // New makes a machine that has no view: Found or Join gives it one.
 func New(config Config) *Machine {
 	m := &Machine{
-		host: config.Host, self: config.Self, random: config.Rand,
+		host: config.Host, self: config.Self, random: config.Rand, misfit: config.Misfit,
 		clock: newClock(config.Host.Now(), config.FailureTimeout),
 		exits: map[uint64]*exit{}, quorum: quorum,
 	}

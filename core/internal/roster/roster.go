@@ -50,6 +50,8 @@ type Config struct {
 	Log            *slog.Logger
 	// Go runs a goroutine that the caller waits for at shutdown, and whose panic it reports.
 	Go func(func())
+	// Misfit is as in membership.Config.
+	Misfit func(joiner, other *wire.Member) string
 }
 
 // Progress is how far this rank got, for the spared counts of a wire.Cause.
@@ -78,7 +80,7 @@ func New(config Config) *Roster {
 	}
 	r := &Roster{config: config, closed: make(chan struct{}), processes: map[uint64]func(){}, timer: time.NewTimer(0)}
 	r.machine = membership.New(membership.Config{
-		Self: config.Self, Host: host{r}, FailureTimeout: config.FailureTimeout,
+		Self: config.Self, Host: host{r}, FailureTimeout: config.FailureTimeout, Misfit: config.Misfit,
 		Rand: rand.New(rand.NewPCG(config.Self.GetIncarnation(), 0)),
 	})
 	config.Go(r.tick)
