@@ -29,7 +29,7 @@ type wait struct {
 	comm    *Comm
 	name    string
 	since   time.Time
-	awaited func() []int
+	awaited func() []int // may take the roster's lock, so it never runs under the epoch's
 }
 
 // watch ends w when it is doomed or the epoch is closed, until stop is called.

@@ -95,7 +95,7 @@ func describe(member *tooling.Member, report *wire.Report) {
 	}
 	member.Collectives, member.Fences = report.GetCollectives(), report.GetFences()
 	member.Call, member.CallTime = status.Printable(report.GetCall()), time.Duration(report.GetCallMs())*time.Millisecond
-	member.WaitsFor = wire.Ints(report.GetWaitsFor())
+	member.WaitsFor, member.JoinersNeeded = wire.Ints(report.GetWaitsFor()), int(report.GetJoinersNeeded())
 }
 
 // outsider is the mesh handler of a process that only asks.

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"gocomm/core/internal/roster"
 	"gocomm/internal/settings"
@@ -200,8 +202,11 @@ func (c *Comm) decide(ctx context.Context, name string, flags Flags, refusal err
 	if err == nil {
 		ctx, stopTimer := withDefault(ctx, c.Timeout())
 		defer stopTimer()
-		_, end := c.begin(ctx, name, awaiting(), func() *status.Error { return nil })
-		defer end()
+		defer c.epoch.watch(&wait{
+			cancel: func(error) {}, doomed: func() *status.Error { return nil }, comm: c, name: name, since: time.Now(),
+			awaited: func() []int { ranks, _ := n.roster.Awaited(); return ranks },
+		})()
+		defer n.logWhileWaiting(name, func() string { return fmt.Sprintf("rank %d waits for %s", c.rank, n.roster.Waiting()) })()
 		err = c.orEnded(f(ctx))
 	}
 	if err != nil {

@@ -72,6 +72,8 @@ func (n *node) report(survey *wire.Survey) *wire.Report {
 	if oldest != nil && (activity.Call == "" || time.Since(oldest.since) > activity.Waited) {
 		activity.Call, activity.Waited, activity.WaitsFor = oldest.name, time.Since(oldest.since), oldest.awaited()
 	}
+	_, needed := n.roster.Awaited()
+	report.JoinersNeeded = uint32(needed)
 	report.Call, report.CallMs = activity.Call, activity.Waited.Milliseconds()
 	for _, rank := range activity.WaitsFor {
 		report.WaitsFor = append(report.WaitsFor, uint32(rank))

@@ -47,6 +47,18 @@ func play(part string, args []string) {
 			hang()
 		}
 		must(sum(comm))
+	case "straggle-in":
+		if os.Getenv("GOCOMM_RANK") == args[1] {
+			hang()
+		}
+		switch args[0] {
+		case "agree":
+			must(comm.Agree(background, 1, 0))
+		case "reform":
+			must(comm.Reform(background, 1, 0))
+		case "growth":
+			must(comm.Reform(background, comm.Size()+2, 0))
+		}
 	case "elastic":
 		comm = elastic(comm, must(strconv.Atoi(args[0])))
 		if len(args) > 1 && comm.Rank() == 0 {

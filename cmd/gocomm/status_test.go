@@ -105,3 +105,15 @@ func TestStatusFindsTheOnlyJob(t *testing.T) {
 	}
 	assert.Contains(t, s.stderr.String(), "-n 4 "+self)
 }
+
+func TestStatusOfADecisionThatIsStuck(t *testing.T) {
+	t.Parallel()
+	for part, conclusion := range map[string]string{
+		"reform 2":  "rank 2 has not entered reform",
+		"agree 0":   "rank 0 has not entered agree",
+		"growth no": "the reform needs 2 more joiners to reach its min_size",
+	} {
+		job := ranks(t, "-n 3", strings.Fields("straggle-in "+part)...).start().expect(3, "ready")
+		assert.NotContains(t, statusWhen(job, "Holding up the rest:\n  "+conclusion+"\n"), "No rank")
+	}
+}

@@ -74,4 +74,6 @@ type Member struct {
 	Call        string        // such as "allreduce #412"; empty outside the library
 	CallTime    time.Duration // how long it has waited in Call
 	WaitsFor    []int         // the ranks that Call needs next, where known
+
+	JoinersNeeded int // how many more processes its reform needs for min_size
 }

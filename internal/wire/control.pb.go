@@ -765,6 +765,7 @@ type Report struct {
 	View          *View                  `protobuf:"bytes,9,opt,name=view,proto3" json:"view,omitempty"`
 	Gone          map[uint32]*Failure    `protobuf:"bytes,10,rep,name=gone,proto3" json:"gone,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Joiners       []*Member              `protobuf:"bytes,11,rep,name=joiners,proto3" json:"joiners,omitempty"`
+	JoinersNeeded uint32                 `protobuf:"varint,12,opt,name=joiners_needed,json=joinersNeeded,proto3" json:"joiners_needed,omitempty"` // by its reform, for min_size
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -874,6 +875,13 @@ func (x *Report) GetJoiners() []*Member {
 		return x.Joiners
 	}
 	return nil
+}
+
+func (x *Report) GetJoinersNeeded() uint32 {
+	if x != nil {
+		return x.JoinersNeeded
+	}
+	return 0
 }
 
 // Notice is a user's event.
@@ -1043,7 +1051,7 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x06Survey\x12\x12\n" +
 	"\x04part\x18\x01 \x01(\x06R\x04part\x12\x1b\n" +
 	"\tfence_set\x18\x02 \x01(\x06R\bfenceSet\x12\x12\n" +
-	"\x04full\x18\x03 \x01(\bR\x04full\"\xac\x03\n" +
+	"\x04full\x18\x03 \x01(\bR\x04full\"\xd3\x03\n" +
 	"\x06Report\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x12 \n" +
 	"\vcollectives\x18\x02 \x01(\x04R\vcollectives\x12\x16\n" +
@@ -1056,7 +1064,8 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\x04view\x18\t \x01(\v2\x11.gocomm.wire.ViewR\x04view\x121\n" +
 	"\x04gone\x18\n" +
 	" \x03(\v2\x1d.gocomm.wire.Report.GoneEntryR\x04gone\x12-\n" +
-	"\ajoiners\x18\v \x03(\v2\x13.gocomm.wire.MemberR\ajoiners\x1aM\n" +
+	"\ajoiners\x18\v \x03(\v2\x13.gocomm.wire.MemberR\ajoiners\x12%\n" +
+	"\x0ejoiners_needed\x18\f \x01(\rR\rjoinersNeeded\x1aM\n" +
 	"\tGoneEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\rR\x03key\x12*\n" +
 	"\x05value\x18\x02 \x01(\v2\x14.gocomm.wire.FailureR\x05value:\x028\x01\"\"\n" +

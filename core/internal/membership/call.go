@@ -194,6 +194,17 @@ func (m *Machine) checkQuorum(c *call) {
 	}
 }
 
+// Awaited lists the members that the pending Agree or Reform is known to wait
+// for, and counts the joiners that it lacks.
+func (m *Machine) Awaited() (ranks []int, joiners int) {
+	if m.call == nil || m.call.vote == nil {
+		return nil, 0
+	}
+	a := m.topic(m.call.vote.Reform)
+	others := span(0, m.size()).without(m.tree(a).out.with(m.rank))
+	return others.without(others.without(a.missing)).list(), max(0, int(m.call.vote.MinSize)-m.nextSize())
+}
+
 // Waiting says whom or what the pending call waits for, and which rank is at fault, if any.
 func (m *Machine) Waiting() (rank int, text string) {
 	if m.call == nil || m.call.vote == nil {
@@ -205,8 +216,7 @@ func (m *Machine) Waiting() (rank int, text string) {
 		reasons = append(reasons, fmt.Sprintf("joiners: it has %d of the %d members that it needs", have, want))
 	}
 	rank = status.NoRank
-	others := span(0, m.size()).without(m.tree(a).out.with(m.rank))
-	switch missing := others.without(others.without(a.missing)).list(); {
+	switch missing, _ := m.Awaited(); {
 	case len(missing) == 1:
 		rank, reasons = missing[0], append(reasons, m.view.Describe(missing[0]))
 	case len(missing) > 1:

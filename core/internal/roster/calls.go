@@ -3,7 +3,6 @@ package roster
 import (
 	"context"
 	"errors"
-	"time"
 
 	"gocomm/core/internal/membership"
 	"gocomm/internal/status"
@@ -14,12 +13,9 @@ import (
 // finalizing or silent. Join or Found may be called again after it.
 var ErrNoContact = errors.New("no member of the job answers")
 
-// longWait is how often a call that waits logs what for.
-const longWait = time.Minute
-
 // Join waits, as a joiner, until the members reform.
 func (r *Roster) Join(ctx context.Context, contacts []*wire.Member) (*wire.View, error) {
-	result, err := r.call(ctx, "init", func(m *membership.Machine) { m.Join(contacts) })
+	result, err := r.call(ctx, func(m *membership.Machine) { m.Join(contacts) })
 	return result.View, err
 }
 
@@ -27,18 +23,30 @@ func (r *Roster) Join(ctx context.Context, contacts []*wire.Member) (*wire.View,
 // *status.Error, which at ctx's deadline says whom it waited for. Only one of the
 // two may be pending.
 func (r *Roster) Agree(ctx context.Context, epoch int64, bits uint64, force bool) (uint64, error) {
-	result, err := r.call(ctx, "agree", func(m *membership.Machine) { m.Agree(epoch, bits, force) })
+	result, err := r.call(ctx, func(m *membership.Machine) { m.Agree(epoch, bits, force) })
 	return result.Bits, err
 }
 
 // Reform returns the view after epoch, in which names are this member's. If an
 // earlier call gave up just before that view was installed, it returns it at once.
 func (r *Roster) Reform(ctx context.Context, epoch int64, minSize int, force bool, progress Progress, names [][]byte) (*wire.View, error) {
-	result, err := r.call(ctx, "reform", func(m *membership.Machine) { m.Reform(epoch, minSize, force, progress, names) })
+	result, err := r.call(ctx, func(m *membership.Machine) { m.Reform(epoch, minSize, force, progress, names) })
 	return result.View, err
 }
 
-func (r *Roster) call(ctx context.Context, name string, start func(*membership.Machine)) (membership.Result, error) {
+// Awaited lists the members that the pending Agree or Reform waits for, and counts the joiners that it lacks.
+func (r *Roster) Awaited() (ranks []int, joiners int) {
+	r.run(func(m *membership.Machine) { ranks, joiners = m.Awaited() })
+	return ranks, joiners
+}
+
+// Waiting says in words what the pending call waits for.
+func (r *Roster) Waiting() (text string) {
+	r.run(func(m *membership.Machine) { _, text = m.Waiting() })
+	return text
+}
+
+func (r *Roster) call(ctx context.Context, start func(*membership.Machine)) (membership.Result, error) {
 	done := make(chan membership.Result, 1)
 	r.run(func(m *membership.Machine) {
 		if m.Busy() {
@@ -56,17 +64,10 @@ func (r *Roster) call(ctx context.Context, name string, start func(*membership.M
 			}
 		})
 	}
-	reminder := time.NewTicker(longWait)
-	defer reminder.Stop()
 	for len(done) == 0 {
 		select {
 		case result := <-done:
 			return outcome(result)
-		case <-reminder.C:
-			pending(func(m *membership.Machine) {
-				_, what := m.Waiting()
-				r.config.Log.Warn(name + " still waits for " + what)
-			})
 		case <-ctx.Done():
 			pending(func(m *membership.Machine) {
 				done <- membership.Result{Err: interrupted(ctx, m)}

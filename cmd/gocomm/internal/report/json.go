@@ -21,6 +21,8 @@ type jsonJob struct {
 	Members   []jsonMember  `json:"members"`
 	Joiners   []jsonProcess `json:"joiners"`
 	HoldingUp []jsonHoldup  `json:"holding_up"`
+
+	JoinersNeeded int `json:"joiners_needed"`
 }
 
 type jsonProcess struct {
@@ -51,6 +53,7 @@ func JSON(job *tooling.Job) ([]byte, error) {
 	out := jsonJob{
 		Format: jsonFormat, Started: job.Started, Size: job.Size, Epoch: job.Epoch, Broken: job.Broken,
 		Missing: append([]int{}, job.Missing...), Members: []jsonMember{}, Joiners: []jsonProcess{}, HoldingUp: []jsonHoldup{},
+		JoinersNeeded: joinersNeeded(job),
 	}
 	process := func(p tooling.Process) jsonProcess { return jsonProcess{Member: p.Slot, Host: p.Host, PID: p.PID} }
 	for _, m := range job.Members {

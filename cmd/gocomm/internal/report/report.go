@@ -16,6 +16,7 @@ import (
 func Holdups(job *tooling.Job) map[int]string {
 	var collectives, fences uint64 // the furthest that anyone waits in
 	waiters := map[int][]int{}     // by the rank that they wait for
+	decisions := map[int]string{}  // the reform or agree that waits for a rank
 	for _, m := range job.Members {
 		if !active(m) || m.Call == "" {
 			continue
@@ -28,6 +29,9 @@ func Holdups(job *tooling.Job) map[int]string {
 		}
 		for _, rank := range m.WaitsFor {
 			waiters[rank] = append(waiters[rank], m.Rank)
+			if name == "reform" || name == "agree" {
+				decisions[rank] = name
+			}
 		}
 	}
 	why := map[int]string{}
@@ -36,6 +40,8 @@ func Holdups(job *tooling.Job) map[int]string {
 		case m.Health == tooling.Silent:
 			why[m.Rank] = "does not answer"
 		case !active(m):
+		case decisions[m.Rank] != "" && decisions[m.Rank] != m.Call:
+			why[m.Rank] = "has not entered " + decisions[m.Rank]
 		case m.Collectives < collectives:
 			why[m.Rank] = fmt.Sprintf("has entered %d of %s", m.Collectives, count(collectives, "collective"))
 		case m.Fences < fences:
@@ -45,6 +51,14 @@ func Holdups(job *tooling.Job) map[int]string {
 		}
 	}
 	return why
+}
+
+// joinersNeeded is how many more processes must join before a pending reform can end.
+func joinersNeeded(job *tooling.Job) (most int) {
+	for _, m := range job.Members {
+		most = max(most, m.JoinersNeeded)
+	}
+	return most
 }
 
 // active reports whether m answered, and still takes part in calls.

@@ -79,5 +79,5 @@ func TestJSON(t *testing.T) {
 	assert.JSONEq(t, `{"format": 1, "started": true, "size": 1, "missing": [], "epoch": 1, "broken": "",
 		"members": [{"rank": 0, "member": 0, "host": "node-a", "pid": 100, "health": "ok", "detail": "",
 			"collectives": 412, "fences": 2, "call": "recv", "call_seconds": 90, "waits_for": []}],
-		"joiners": [], "holding_up": []}`, string(text))
+		"joiners": [], "joiners_needed": 0, "holding_up": []}`, string(text))
 }

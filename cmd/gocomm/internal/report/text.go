@@ -121,7 +121,8 @@ func rounded(d time.Duration) time.Duration {
 }
 
 func conclusion(job *tooling.Job, why map[int]string) string {
-	if len(why) == 0 {
+	needed := joinersNeeded(job)
+	if len(why) == 0 && needed == 0 {
 		working := slices.ContainsFunc(job.Members, func(m tooling.Member) bool { return active(m) && m.Call == "" })
 		if working || job.Broken != "" {
 			return "No rank is holding up the rest.\n"
@@ -137,6 +138,9 @@ func conclusion(job *tooling.Job, why map[int]string) string {
 		byReason[why[rank]] = append(byReason[why[rank]], rank)
 	}
 	text := "Holding up the rest:\n"
+	if needed > 0 {
+		text += fmt.Sprintf("  the reform needs %s to reach its min_size\n", count(needed, "more joiner"))
+	}
 	for _, reason := range reasons {
 		if ranks := byReason[reason]; len(ranks) == 1 {
 			text += fmt.Sprintf("  %s %s\n", status.Ranks(ranks), reason)
