@@ -175,7 +175,7 @@ func (o *observer) Installed(view *wire.View) {
 	close(n.installed)
 	n.installed = make(chan struct{})
 	n.mu.Unlock()
-	n.client.Attach(view.GetMembers()[ep.rank], view.GetEpoch())
+	n.client.Attach(view, ep.rank)
 	if old != nil {
 		old.close(status.Errorf(status.Aborted, "epoch %d has been replaced by a reform", old.view.GetEpoch()), 0)
 	}
@@ -192,6 +192,8 @@ func (o *observer) Broken(cause *wire.Cause) {
 		ep.noteBroken(cause)
 	}
 }
+
+func (o *observer) Standing(silent []uint64, quorate bool) { o.client.Standing(silent, quorate) }
 
 func (o *observer) Excluded(err *status.Error) { (*node)(o).end(err, 0) }
 

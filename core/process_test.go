@@ -105,6 +105,11 @@ func (c *child) freeze(t *testing.T) {
 	require.NoError(t, err)
 }
 
+func (c *child) wake(t *testing.T) {
+	t.Helper()
+	require.NoError(t, c.cmd.Process.Signal(syscall.SIGCONT))
+}
+
 func (c *child) pid() string { return "pid " + strconv.Itoa(c.cmd.Process.Pid) }
 
 // mixedJob has its last rank in a child process, and the others in this one.

@@ -1,6 +1,7 @@
 package core_test
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -67,4 +68,54 @@ func TestAJoinerWithNoTransportInCommonIsTurnedAway(t *testing.T) {
 	m.child.tell("sum")
 	next.requireWorks(t)
 	m.child.kill()
+}
+
+func TestAFrozenMemberThatIsLostDoesNotKeepTheAddress(t *testing.T) {
+	for _, size := range []int{2, 3} {
+		m := startMixedJob(t, size, "shm", 2*time.Second)
+		m.child.freeze(t)
+		for _, err := range m.each(func(c *core.Comm) error {
+			defer func() { _ = c.Finalize(ctx) }()
+			return do(c, core.Barrier())
+		}) {
+			requireError(t, err, core.ErrPeerUnavailable, size-1)
+		}
+		var configs []core.Config
+		for rank := range size {
+			configs = append(configs, config(m.ticket, rank))
+		}
+		next, errs := initAll(configs...)
+		t.Cleanup(next.finalize)
+		require.Equal(t, make([]error, size), errs)
+		require.Zero(t, next[0].Epoch())
+
+		m.child.wake(t)
+		m.child.tell("sum")
+		require.NotEqual(t, "<nil>", m.child.answer())
+		next.requireWorks(t)
+	}
+}
+
+func TestAMinorityCannotFreeTheAddress(t *testing.T) {
+	address := startRendezvous(t, 3).Ticket()
+	majority := []*child{startChild(t, address, 1), startChild(t, address, 2)}
+	zero := config(address, 0)
+	zero.FailureTimeout = time.Second
+	j, errs := initAll(zero)
+	require.NoError(t, errs[0])
+	for _, c := range majority {
+		require.Equal(t, "<nil>", c.answer())
+		c.freeze(t)
+	}
+	nextEvent(t, j[0], core.EventFailed)
+	nextEvent(t, j[0], core.EventFailed)
+	j.finalize()
+	for _, err := range parallel(3, func(rank int) error {
+		limited, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		_, err := core.Init(limited, config(address, rank))
+		return err
+	}) {
+		requireError(t, err, core.ErrTimeout, anyRank)
+	}
 }

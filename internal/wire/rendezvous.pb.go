@@ -32,6 +32,7 @@ type Visit struct {
 	//	*Visit_Attach
 	//	*Visit_Detach
 	//	*Visit_Breakage
+	//	*Visit_Standing
 	Body          isVisit_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -119,6 +120,15 @@ func (x *Visit) GetBreakage() *Breakage {
 	return nil
 }
 
+func (x *Visit) GetStanding() *Standing {
+	if x != nil {
+		if x, ok := x.Body.(*Visit_Standing); ok {
+			return x.Standing
+		}
+	}
+	return nil
+}
+
 type isVisit_Body interface {
 	isVisit_Body()
 }
@@ -143,6 +153,10 @@ type Visit_Breakage struct {
 	Breakage *Breakage `protobuf:"bytes,5,opt,name=breakage,proto3,oneof"` // only to a launcher
 }
 
+type Visit_Standing struct {
+	Standing *Standing `protobuf:"bytes,6,opt,name=standing,proto3,oneof"`
+}
+
 func (*Visit_Claim) isVisit_Body() {}
 
 func (*Visit_Inquire) isVisit_Body() {}
@@ -152,6 +166,8 @@ func (*Visit_Attach) isVisit_Body() {}
 func (*Visit_Detach) isVisit_Body() {}
 
 func (*Visit_Breakage) isVisit_Body() {}
+
+func (*Visit_Standing) isVisit_Body() {}
 
 // Claim asks for a place in the job.
 type Claim struct {
@@ -211,6 +227,8 @@ type Attach struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Member        *Member                `protobuf:"bytes,1,opt,name=member,proto3" json:"member,omitempty"`
 	Epoch         int64                  `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Rank          uint32                 `protobuf:"varint,3,opt,name=rank,proto3" json:"rank,omitempty"`
+	Size          uint32                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -259,6 +277,73 @@ func (x *Attach) GetEpoch() int64 {
 	return 0
 }
 
+func (x *Attach) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *Attach) GetSize() uint32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+// Standing is the sender's verdicts in the epoch that it attached to last.
+type Standing struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Silent        []uint64               `protobuf:"fixed64,1,rep,packed,name=silent,proto3" json:"silent,omitempty"` // more incarnations that it holds lost by silence
+	NoQuorum      bool                   `protobuf:"varint,2,opt,name=no_quorum,json=noQuorum,proto3" json:"no_quorum,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Standing) Reset() {
+	*x = Standing{}
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Standing) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Standing) ProtoMessage() {}
+
+func (x *Standing) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Standing.ProtoReflect.Descriptor instead.
+func (*Standing) Descriptor() ([]byte, []int) {
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Standing) GetSilent() []uint64 {
+	if x != nil {
+		return x.Silent
+	}
+	return nil
+}
+
+func (x *Standing) GetNoQuorum() bool {
+	if x != nil {
+		return x.NoQuorum
+	}
+	return false
+}
+
 // Breakage is the first cause that broke the sender's epoch.
 type Breakage struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -270,7 +355,7 @@ type Breakage struct {
 
 func (x *Breakage) Reset() {
 	*x = Breakage{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -282,7 +367,7 @@ func (x *Breakage) String() string {
 func (*Breakage) ProtoMessage() {}
 
 func (x *Breakage) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[3]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -295,7 +380,7 @@ func (x *Breakage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Breakage.ProtoReflect.Descriptor instead.
 func (*Breakage) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{3}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Breakage) GetCulprit() uint64 {
@@ -330,7 +415,7 @@ type Reply struct {
 
 func (x *Reply) Reset() {
 	*x = Reply{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -342,7 +427,7 @@ func (x *Reply) String() string {
 func (*Reply) ProtoMessage() {}
 
 func (x *Reply) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[4]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -355,7 +440,7 @@ func (x *Reply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reply.ProtoReflect.Descriptor instead.
 func (*Reply) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{4}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Reply) GetBody() isReply_Body {
@@ -464,7 +549,7 @@ type Contacts struct {
 
 func (x *Contacts) Reset() {
 	*x = Contacts{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -476,7 +561,7 @@ func (x *Contacts) String() string {
 func (*Contacts) ProtoMessage() {}
 
 func (x *Contacts) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[5]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -489,7 +574,7 @@ func (x *Contacts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Contacts.ProtoReflect.Descriptor instead.
 func (*Contacts) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{5}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Contacts) GetMembers() []*Member {
@@ -526,7 +611,7 @@ type Roll struct {
 
 func (x *Roll) Reset() {
 	*x = Roll{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -538,7 +623,7 @@ func (x *Roll) String() string {
 func (*Roll) ProtoMessage() {}
 
 func (x *Roll) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[6]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -551,7 +636,7 @@ func (x *Roll) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Roll.ProtoReflect.Descriptor instead.
 func (*Roll) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{6}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Roll) GetSize() uint32 {
@@ -593,7 +678,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[7]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -605,7 +690,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_wire_rendezvous_proto_msgTypes[7]
+	mi := &file_internal_wire_rendezvous_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -618,7 +703,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{7}
+	return file_internal_wire_rendezvous_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Exit) GetIncarnation() uint64 {
@@ -639,20 +724,26 @@ var File_internal_wire_rendezvous_proto protoreflect.FileDescriptor
 
 const file_internal_wire_rendezvous_proto_rawDesc = "" +
 	"\n" +
-	"\x1einternal/wire/rendezvous.proto\x12\vgocomm.wire\x1a\x1binternal/wire/control.proto\x1a\x1ainternal/wire/member.proto\"\xd5\x01\n" +
+	"\x1einternal/wire/rendezvous.proto\x12\vgocomm.wire\x1a\x1binternal/wire/control.proto\x1a\x1ainternal/wire/member.proto\"\x8a\x02\n" +
 	"\x05Visit\x12*\n" +
 	"\x05claim\x18\x01 \x01(\v2\x12.gocomm.wire.ClaimH\x00R\x05claim\x12\x1a\n" +
 	"\ainquire\x18\x02 \x01(\bH\x00R\ainquire\x12-\n" +
 	"\x06attach\x18\x03 \x01(\v2\x13.gocomm.wire.AttachH\x00R\x06attach\x12\x18\n" +
 	"\x06detach\x18\x04 \x01(\bH\x00R\x06detach\x123\n" +
-	"\bbreakage\x18\x05 \x01(\v2\x15.gocomm.wire.BreakageH\x00R\bbreakageB\x06\n" +
+	"\bbreakage\x18\x05 \x01(\v2\x15.gocomm.wire.BreakageH\x00R\bbreakage\x123\n" +
+	"\bstanding\x18\x06 \x01(\v2\x15.gocomm.wire.StandingH\x00R\bstandingB\x06\n" +
 	"\x04body\"H\n" +
 	"\x05Claim\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x12\n" +
-	"\x04size\x18\x02 \x01(\rR\x04size\"K\n" +
+	"\x04size\x18\x02 \x01(\rR\x04size\"s\n" +
 	"\x06Attach\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\"8\n" +
+	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\x12\x12\n" +
+	"\x04rank\x18\x03 \x01(\rR\x04rank\x12\x12\n" +
+	"\x04size\x18\x04 \x01(\rR\x04size\"?\n" +
+	"\bStanding\x12\x16\n" +
+	"\x06silent\x18\x01 \x03(\x06R\x06silent\x12\x1b\n" +
+	"\tno_quorum\x18\x02 \x01(\bR\bnoQuorum\"8\n" +
 	"\bBreakage\x12\x18\n" +
 	"\aculprit\x18\x01 \x01(\x06R\aculprit\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\"\x96\x02\n" +
@@ -692,37 +783,39 @@ func file_internal_wire_rendezvous_proto_rawDescGZIP() []byte {
 	return file_internal_wire_rendezvous_proto_rawDescData
 }
 
-var file_internal_wire_rendezvous_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_internal_wire_rendezvous_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_internal_wire_rendezvous_proto_goTypes = []any{
 	(*Visit)(nil),    // 0: gocomm.wire.Visit
 	(*Claim)(nil),    // 1: gocomm.wire.Claim
 	(*Attach)(nil),   // 2: gocomm.wire.Attach
-	(*Breakage)(nil), // 3: gocomm.wire.Breakage
-	(*Reply)(nil),    // 4: gocomm.wire.Reply
-	(*Contacts)(nil), // 5: gocomm.wire.Contacts
-	(*Roll)(nil),     // 6: gocomm.wire.Roll
-	(*Exit)(nil),     // 7: gocomm.wire.Exit
-	(*Member)(nil),   // 8: gocomm.wire.Member
-	(*View)(nil),     // 9: gocomm.wire.View
-	(*Failure)(nil),  // 10: gocomm.wire.Failure
+	(*Standing)(nil), // 3: gocomm.wire.Standing
+	(*Breakage)(nil), // 4: gocomm.wire.Breakage
+	(*Reply)(nil),    // 5: gocomm.wire.Reply
+	(*Contacts)(nil), // 6: gocomm.wire.Contacts
+	(*Roll)(nil),     // 7: gocomm.wire.Roll
+	(*Exit)(nil),     // 8: gocomm.wire.Exit
+	(*Member)(nil),   // 9: gocomm.wire.Member
+	(*View)(nil),     // 10: gocomm.wire.View
+	(*Failure)(nil),  // 11: gocomm.wire.Failure
 }
 var file_internal_wire_rendezvous_proto_depIdxs = []int32{
 	1,  // 0: gocomm.wire.Visit.claim:type_name -> gocomm.wire.Claim
 	2,  // 1: gocomm.wire.Visit.attach:type_name -> gocomm.wire.Attach
-	3,  // 2: gocomm.wire.Visit.breakage:type_name -> gocomm.wire.Breakage
-	8,  // 3: gocomm.wire.Claim.member:type_name -> gocomm.wire.Member
-	8,  // 4: gocomm.wire.Attach.member:type_name -> gocomm.wire.Member
-	9,  // 5: gocomm.wire.Reply.view:type_name -> gocomm.wire.View
-	5,  // 6: gocomm.wire.Reply.contacts:type_name -> gocomm.wire.Contacts
-	10, // 7: gocomm.wire.Reply.failure:type_name -> gocomm.wire.Failure
-	6,  // 8: gocomm.wire.Reply.roll:type_name -> gocomm.wire.Roll
-	7,  // 9: gocomm.wire.Reply.exit:type_name -> gocomm.wire.Exit
-	8,  // 10: gocomm.wire.Contacts.members:type_name -> gocomm.wire.Member
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	4,  // 2: gocomm.wire.Visit.breakage:type_name -> gocomm.wire.Breakage
+	3,  // 3: gocomm.wire.Visit.standing:type_name -> gocomm.wire.Standing
+	9,  // 4: gocomm.wire.Claim.member:type_name -> gocomm.wire.Member
+	9,  // 5: gocomm.wire.Attach.member:type_name -> gocomm.wire.Member
+	10, // 6: gocomm.wire.Reply.view:type_name -> gocomm.wire.View
+	6,  // 7: gocomm.wire.Reply.contacts:type_name -> gocomm.wire.Contacts
+	11, // 8: gocomm.wire.Reply.failure:type_name -> gocomm.wire.Failure
+	7,  // 9: gocomm.wire.Reply.roll:type_name -> gocomm.wire.Roll
+	8,  // 10: gocomm.wire.Reply.exit:type_name -> gocomm.wire.Exit
+	9,  // 11: gocomm.wire.Contacts.members:type_name -> gocomm.wire.Member
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_internal_wire_rendezvous_proto_init() }
@@ -738,8 +831,9 @@ func file_internal_wire_rendezvous_proto_init() {
 		(*Visit_Attach)(nil),
 		(*Visit_Detach)(nil),
 		(*Visit_Breakage)(nil),
+		(*Visit_Standing)(nil),
 	}
-	file_internal_wire_rendezvous_proto_msgTypes[4].OneofWrappers = []any{
+	file_internal_wire_rendezvous_proto_msgTypes[5].OneofWrappers = []any{
 		(*Reply_View)(nil),
 		(*Reply_Contacts)(nil),
 		(*Reply_Failure)(nil),
@@ -752,7 +846,7 @@ func file_internal_wire_rendezvous_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_wire_rendezvous_proto_rawDesc), len(file_internal_wire_rendezvous_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -31,6 +31,9 @@ type Host interface {
 	Broken(cause *wire.Cause)
 	Excluded(err *status.Error)
 	Evicted()
+	// Standing follows each change of the verdicts. silent lists the incarnations
+	// that were lost by silence, and only grows within an epoch.
+	Standing(silent []uint64, quorate bool)
 	Event(event Event)
 	// Done ends the pending Join, Agree or Reform.
 	Done(result Result)
@@ -119,6 +122,8 @@ type epoch struct {
 	finished rankSet
 	causes   []*wire.Cause
 	anyLeft  bool
+	silent   []uint64 // see Host.Standing
+	judged   bool     // the host has yet to hear of a change in the fates
 
 	fresh    outbox
 	rewire   bool // the overlay must be computed again
@@ -180,6 +185,10 @@ func (m *Machine) settle() {
 		if m.view == view && m.call == call && !m.rewire && m.fresh.news == nil {
 			break
 		}
+	}
+	if m.judged && m.ended == nil {
+		m.judged = false
+		m.host.Standing(m.silent, m.quorum(m.electorate(&m.reform)) == nil)
 	}
 	m.schedule()
 }

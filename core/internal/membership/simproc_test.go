@@ -307,6 +307,8 @@ func (p *proc) Gone(rank int, err *status.Error) {
 	p.verdicts[rank] = err
 }
 
+func (p *proc) Standing([]uint64, bool) {}
+
 func (p *proc) Broken(*wire.Cause) {}
 func (p *proc) Evicted()           { p.later(0, p.leave) }
 

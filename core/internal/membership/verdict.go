@@ -36,7 +36,7 @@ func (m *Machine) learn(verdict *wire.Verdict, from int) {
 		m.announce(rank)
 	} else if merged := mergeVerdicts(old.verdict, verdict); merged != nil {
 		before := verdictCode(old.verdict)
-		old.verdict = merged
+		old.verdict, m.judged = merged, true
 		news := m.fresh.add(from)
 		news.Verdicts = append(news.Verdicts, merged)
 		if verdictCode(merged) != before {
@@ -62,6 +62,9 @@ func (m *Machine) condemn(verdict *wire.Verdict, from int) {
 		f.verdict, from = merged, local
 	}
 	m.fates[rank], m.gone, m.rewire = f, m.gone.with(rank), true
+	if m.judged = true; verdict.Kind == wire.Verdict_SILENT {
+		m.silent = append(m.silent, member.Incarnation)
+	}
 	news := m.fresh.add(from)
 	news.Verdicts = append(news.Verdicts, f.verdict)
 	if m.call != nil {

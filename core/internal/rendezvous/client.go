@@ -50,6 +50,7 @@ type Client struct {
 	addresses  []string // of the rendezvous proper, once known
 	supervised bool
 	attach     *wire.Attach
+	standing   *wire.Standing // in that epoch, whole
 	detached   bool
 	trouble    error // why the last try failed
 	roll       *wire.Roll
@@ -139,6 +140,7 @@ func (c *Client) connect(ctx context.Context, addresses []string) (*visit, error
 	defer c.mu.Unlock()
 	if c.visit = v; c.attach != nil && !c.detached {
 		v.send(&wire.Visit{Body: &wire.Visit_Attach{Attach: c.attach}})
+		v.send(&wire.Visit{Body: &wire.Visit_Standing{Standing: c.standing}})
 	}
 	c.Endpoint.Tasks.Go(func() { c.listen(v) })
 	return v, nil
@@ -205,11 +207,13 @@ func (c *Client) comeBack(ctx context.Context) {
 }
 
 // Attach tells the rendezvous that this process is a member in an epoch.
-func (c *Client) Attach(member *wire.Member, epoch int64) {
+func (c *Client) Attach(view *wire.View, rank int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	first := c.attach == nil
-	c.attach = &wire.Attach{Member: member, Epoch: epoch}
+	members := view.GetMembers()
+	c.attach = &wire.Attach{Member: members[rank], Epoch: view.GetEpoch(), Rank: uint32(rank), Size: uint32(len(members))}
+	c.standing = &wire.Standing{}
 	if addresses := c.addresses; c.visit != nil {
 		c.visit.send(&wire.Visit{Body: &wire.Visit_Attach{Attach: c.attach}})
 	} else if first && len(addresses) > 0 {
@@ -219,6 +223,20 @@ func (c *Client) Attach(member *wire.Member, epoch int64) {
 			}
 		})
 	}
+}
+
+// Standing tells it whom this member holds lost by silence. That list only grows within an epoch.
+func (c *Client) Standing(silent []uint64, quorate bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.attach == nil {
+		return
+	}
+	news := &wire.Standing{Silent: silent[min(len(silent), len(c.standing.GetSilent())):], NoQuorum: !quorate}
+	if c.visit != nil && (len(news.GetSilent()) > 0 || news.GetNoQuorum() != c.standing.GetNoQuorum()) {
+		c.visit.send(&wire.Visit{Body: &wire.Visit_Standing{Standing: news}})
+	}
+	c.standing = &wire.Standing{Silent: silent, NoQuorum: !quorate}
 }
 
 // Detach tells it that this member takes in no more joiners.

@@ -1,7 +1,7 @@
 // Package rendezvous introduces processes to each other. It checks their claims,
 // hands out the first view, and later points joiners at members. It passes on a
 // launcher's word of exits. A running job does not depend on it, and it knows
-// nothing of keys, data or who is alive beyond its own connections.
+// nothing of keys, data or who is alive beyond its own connections and what the members tell it.
 package rendezvous
 
 import (
@@ -31,6 +31,11 @@ type Server struct {
 	visitors map[*visitor]struct{}
 	stopped  bool
 	latest   stage
+
+	byIncarnation map[uint64]*visitor
+	accusers      map[*visitor]map[int64]party // who holds it lost by silence, by epoch
+	retired       map[int]bool                 // the ranks of the latest stage that are in finalize or gone
+
 	forming
 	supervision
 }
@@ -47,6 +52,7 @@ type visitor struct {
 	member   *wire.Member // as it claimed
 	size     int
 	stage    stage // the last that it was a member of
+	attach   *wire.Attach
 	detached bool
 	exit     string // how its launcher's child ended
 }
@@ -59,7 +65,10 @@ func (v *visitor) refuse(err error) {
 
 // Start binds the address HOST:PORT of the settings, if there is one, and else a free port.
 func Start(s *settings.Settings) (*Server, error) {
-	server := &Server{size: s.Size, visitors: map[*visitor]struct{}{}}
+	server := &Server{
+		size: s.Size, visitors: map[*visitor]struct{}{},
+		byIncarnation: map[uint64]*visitor{}, accusers: map[*visitor]map[int64]party{},
+	}
 	server.endpoint = &endpoint.Endpoint{
 		Credentials: s.Ticket.Credentials,
 		Self:        endpoint.PartyOf(endpoint.NewMember(-1)),
@@ -134,6 +143,7 @@ func (s *Server) handle(v *visitor, visit *wire.Visit) {
 			return
 		}
 		v.member, v.size = body.Claim.GetMember(), int(body.Claim.GetSize())
+		s.byIncarnation[v.member.GetIncarnation()] = v
 		s.launched(v)
 		if !s.redirect(v) {
 			s.claim(v)
@@ -146,6 +156,9 @@ func (s *Server) handle(v *visitor, visit *wire.Visit) {
 		s.attach(v, body.Attach)
 	case *wire.Visit_Detach:
 		v.detached = true
+		s.retire(v)
+	case *wire.Visit_Standing:
+		s.noteStanding(v, body.Standing)
 	case *wire.Visit_Breakage:
 		s.noteBreakage(v, body.Breakage)
 	}
@@ -155,11 +168,16 @@ func (s *Server) attach(v *visitor, attach *wire.Attach) {
 	if v.member == nil {
 		v.member = attach.GetMember()
 	}
+	v.attach, s.byIncarnation[v.member.GetIncarnation()] = attach, v
+	s.acquit(v)
 	job := v.stage.job
 	if job == 0 {
 		job = max(s.latest.job, 1)
 	}
 	s.enrol(v, stage{job, attach.GetEpoch()})
+	if v.stage == s.latest && !v.detached {
+		delete(s.retired, int(attach.GetRank())) // Its last connection may have been reset.
+	}
 	// A rendezvous that was restarted learns only now that its job is running.
 	for waiter := range s.waiting {
 		if s.redirect(waiter) {
@@ -171,22 +189,29 @@ func (s *Server) attach(v *visitor, attach *wire.Attach) {
 func (s *Server) enrol(v *visitor, st stage) {
 	v.stage = st
 	if st.job > s.latest.job || st.job == s.latest.job && st.epoch > s.latest.epoch {
-		s.latest, s.breakage = st, nil
+		s.latest, s.breakage, s.retired = st, nil, map[int]bool{}
 	}
 }
 
-// redirect tells a visitor of the members, if the job has any that are not in finalize.
-func (s *Server) redirect(v *visitor) bool {
+// contacts lists some of the members that are neither lost nor in finalize.
+func (s *Server) contacts() (contacts []*wire.Member) {
 	if s.latest.job == 0 {
-		return false
+		return nil
 	}
-	var contacts []*wire.Member
-	for member := range s.visitors {
+	for v := range s.visitors {
 		// One that has not reported the latest epoch has been left out of it, or soon will report it.
-		if member.stage == s.latest && !member.detached && member.member != nil && len(contacts) < MaxContacts {
-			contacts = append(contacts, member.member)
+		if v.stage == s.latest && !v.detached && v.member != nil && !s.writtenOff(v) {
+			if contacts = append(contacts, v.member); len(contacts) == MaxContacts {
+				break
+			}
 		}
 	}
+	return contacts
+}
+
+// redirect tells a visitor of the contacts, if the job has any.
+func (s *Server) redirect(v *visitor) bool {
+	contacts := s.contacts()
 	if len(contacts) > 0 {
 		v.reply(&wire.Reply{Body: &wire.Reply_Contacts{Contacts: &wire.Contacts{Members: contacts}}, ReportsExits: s.supervised})
 	}
@@ -197,6 +222,11 @@ func (s *Server) depart(v *visitor) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.visitors, v)
+	delete(s.accusers, v)
+	if incarnation := v.member.GetIncarnation(); s.byIncarnation[incarnation] == v {
+		delete(s.byIncarnation, incarnation)
+		s.retire(v)
+	}
 	s.withdraw(v)
 	s.reportExit(v)
 	close(v.closed)

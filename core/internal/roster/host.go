@@ -62,6 +62,8 @@ func (h host) Excluded(err *status.Error)       { h.config.Observer.Excluded(err
 func (h host) Evicted()                         { h.config.Observer.Evicted() }
 func (h host) Done(result membership.Result)    { h.result <- result }
 
+func (h host) Standing(silent []uint64, quorate bool) { h.config.Observer.Standing(silent, quorate) }
+
 func (h host) Event(event membership.Event) {
 	h.Post(Event{Kind: EventKind(event.Kind), Rank: event.Rank, Epoch: event.Epoch, Message: event.Message})
 	switch {

@@ -39,6 +39,8 @@ type Observer interface {
 	Excluded(err *status.Error)
 	// Evicted says that others want to agree while this process is in finalize. It should Leave.
 	Evicted()
+	// Standing is as in membership.Host.
+	Standing(silent []uint64, quorate bool)
 }
 
 // Config is what a Roster needs.
