@@ -34,8 +34,8 @@ func (n *node) accept(conn *endpoint.Conn, from handshake.Party, purpose handsha
 		}
 	case handshake.Visit:
 		// A member answers as a rendezvous would, so that its ticket outlives that.
-		ep := n.current.Load()
-		if wire.Read(conn, &wire.Visit{}) == nil && ep != nil && n.ended.Load() == nil && !n.finalizing.Load() {
+		ep, visit := n.current.Load(), &wire.Visit{}
+		if wire.Read(conn, visit) == nil && ep != nil && n.ended.Load() == nil && (visit.GetInquire() || !n.finalizing.Load()) {
 			contacts := &wire.Contacts{Members: ep.contacts(rendezvous.MaxContacts), FromMember: true, Rendezvous: n.client.Addresses()}
 			_ = wire.Write(conn, &wire.Reply{Body: &wire.Reply_Contacts{Contacts: contacts}})
 		}

@@ -117,3 +117,13 @@ func TestStatusOfADecisionThatIsStuck(t *testing.T) {
 		assert.NotContains(t, statusWhen(job, "Holding up the rest:\n  "+conclusion+"\n"), "No rank")
 	}
 }
+
+func TestStatusOfAFrozenRankWhileTheRestFinalize(t *testing.T) {
+	t.Parallel()
+	job := ranks(t, "-n 3", "straggle-in", "finalize", "2").with("GOCOMM_FAILURE_TIMEOUT=1h").start().expect(3, "ready")
+	kill(job, 2, syscall.SIGSTOP)
+	expectState(job, 2, 'T')
+	text := statusWhen(job, "in finalize")
+	assert.Regexp(t, `ok +in finalize`, text)
+	assert.Contains(t, text, "rank 2 does not answer")
+}

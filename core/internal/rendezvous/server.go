@@ -149,9 +149,7 @@ func (s *Server) handle(v *visitor, visit *wire.Visit) {
 			s.claim(v)
 		}
 	case *wire.Visit_Inquire:
-		if !s.redirect(v) {
-			v.reply(s.roll())
-		}
+		s.inform(v)
 	case *wire.Visit_Attach:
 		s.attach(v, body.Attach)
 	case *wire.Visit_Detach:
@@ -193,14 +191,14 @@ func (s *Server) enrol(v *visitor, st stage) {
 	}
 }
 
-// contacts lists some of the members that are neither lost nor in finalize.
-func (s *Server) contacts() (contacts []*wire.Member) {
+// contacts lists some of the members that are not lost: those in finalize, or else the others.
+func (s *Server) contacts(finalizing bool) (contacts []*wire.Member) {
 	if s.latest.job == 0 {
 		return nil
 	}
 	for v := range s.visitors {
 		// One that has not reported the latest epoch has been left out of it, or soon will report it.
-		if v.stage == s.latest && !v.detached && v.member != nil && !s.writtenOff(v) {
+		if v.stage == s.latest && v.detached == finalizing && v.member != nil && !s.writtenOff(v) {
 			if contacts = append(contacts, v.member); len(contacts) == MaxContacts {
 				break
 			}
@@ -211,11 +209,20 @@ func (s *Server) contacts() (contacts []*wire.Member) {
 
 // redirect tells a visitor of the contacts, if the job has any.
 func (s *Server) redirect(v *visitor) bool {
-	contacts := s.contacts()
+	contacts := s.contacts(false)
 	if len(contacts) > 0 {
 		v.reply(&wire.Reply{Body: &wire.Reply_Contacts{Contacts: &wire.Contacts{Members: contacts}}, ReportsExits: s.supervised})
 	}
 	return len(contacts) > 0
+}
+
+// inform answers an inquiry. Members in finalize take no joiners, but can say whom they wait for.
+func (s *Server) inform(v *visitor) {
+	if contacts := append(s.contacts(false), s.contacts(true)...); len(contacts) > 0 && len(s.waiting) == 0 {
+		v.reply(&wire.Reply{Body: &wire.Reply_Contacts{Contacts: &wire.Contacts{Members: contacts}}})
+	} else {
+		v.reply(s.roll())
+	}
 }
 
 func (s *Server) depart(v *visitor) {
