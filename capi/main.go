@@ -96,9 +96,10 @@ func main() {}
 
 func serve(c *call) {
 	f := &functions[c.function]
+	returned := false
 	defer func() {
-		if value := recover(); value != nil {
-			c.fail(f, status.FromPanic(value))
+		if !returned {
+			c.fail(f, status.FromPanic(recover()))
 		}
 	}()
 	o, err := readOptions(c.opts, f.flags)
@@ -114,6 +115,7 @@ func serve(c *call) {
 	if err != nil {
 		c.fail(f, err)
 	}
+	returned = true
 }
 
 // refusal is an error of this package. Unlike those of core, it does not say yet which call failed.

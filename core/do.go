@@ -24,8 +24,14 @@ func (c *Comm) Do(ctx context.Context, call Call) (_ Result, err error) {
 	if call.isFence || call.flags != 0 || call.call.Collective == data.Split {
 		return c.doSlowly(ctx, &call)
 	}
-	defer c.survive(&err)
+	returned := false
+	defer func() {
+		if !returned { // Even a recover that finds nothing costs a twentieth of a small message.
+			c.survived(recover(), &err)
+		}
+	}()
 	result, failure := c.group.Do(ctx, &call.call)
+	returned = true
 	return c.conclude(result, failure)
 }
 
@@ -58,8 +64,10 @@ func within(ctx context.Context, timeout time.Duration) (context.Context, contex
 
 // survive turns a panic in the engine into an error. It closes the engine first,
 // which may still hold the caller's buffers.
-func (c *Comm) survive(err *error) {
-	if value := recover(); value != nil {
+func (c *Comm) survive(err *error) { c.survived(recover(), err) }
+
+func (c *Comm) survived(value any, err *error) {
+	if value != nil {
 		failure := status.FromPanic(value)
 		c.node.panicked(failure)
 		c.epoch.engine.Close(failure, 0)

@@ -67,13 +67,16 @@ func newEpoch(n *node, view *wire.View) (*epoch, error) {
 		ep.cancel()
 		return nil, err
 	}
-	ep.links = &links.Maker{Endpoint: n.endpoint, Settings: n.settings, Engine: ep.engine, LocalPeers: here.ranks - 1}
+	ep.links = &links.Maker{Endpoint: n.endpoint, Settings: n.settings, Engine: ep.engine, Roomy: here.ranks <= fewRanks && !here.crowded()}
 	ep.keys = keys.NewExchange(ep.ctx, n.store, view, ep.rank, (*keyPeers)(ep))
 	return ep, nil
 }
 
 // host is the part of a view that shares a machine.
 type host struct{ ranks, cores int }
+
+// fewRanks is the most on a host that may spend memory on larger rings.
+const fewRanks = 8
 
 func (h host) crowded() bool { return h.ranks > h.cores }
 

@@ -15,10 +15,9 @@ import (
 const (
 	controlSize = int(unsafe.Sizeof([2]ring{}))
 	// A ring larger than a core's own cache is a third faster: the sender then
-	// overwrites no line that the receiver still holds. Where a rank has more than
-	// fewPeers on its host, memory matters more.
+	// overwrites no line that the receiver still holds. Where ranks are many or
+	// share cores, all of their rings must fit the cache, and the small one is faster.
 	largeRing, smallRing = 1 << 20, 256 << 10
-	fewPeers             = 7
 	// With these seals neither side can cut the segment short under the other,
 	// which would crash it.
 	seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
@@ -49,11 +48,11 @@ func create(ringBytes int) (int, error) {
 }
 
 // Offer makes a segment and sends it over an authenticated socket. The link owns
-// socket, a second descriptor of over, which is closed on failure too. peers is
-// how many other ranks share this host.
-func Offer(over *net.UnixConn, socket, peers int) (link.Link, error) {
+// socket, a second descriptor of over, which is closed on failure too. roomy asks
+// for the large rings.
+func Offer(over *net.UnixConn, socket int, roomy bool) (link.Link, error) {
 	ringBytes := smallRing
-	if peers <= fewPeers {
+	if roomy {
 		ringBytes = largeRing
 	}
 	fd, err := create(ringBytes)

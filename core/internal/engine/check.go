@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"gocomm/core/internal/reduce"
 	"gocomm/core/internal/schedule"
@@ -27,7 +28,7 @@ func (g *Group) check(c *Call) error {
 	case g.finished:
 		return invalid("the communicator has been finalized")
 	case c.Kind == Collective:
-		return g.checkCollective(c)
+		return nil // Op.prepare checks it.
 	case c.Kind == 0:
 		return invalid("the call is empty")
 	case c.Tag > math.MaxInt32 || c.Tag < 0 && (c.Tag != Any || c.Kind == Send):
@@ -96,24 +97,35 @@ func (g *Group) checkCounts(counts []int, t data.Type) error {
 	return nil
 }
 
-// planKey is all that the plan of a call with one count depends on.
-type planKey struct {
-	layout    *schedule.Layout // of its group alone
-	signature signature
-	inPlace   bool
+// planned is the last collective that an Op was prepared for. A loop's calls get
+// the same Op each time, and mostly repeat, so that is kept between uses.
+type planned struct {
+	layout          *schedule.Layout // of its group alone
+	call            Call             // without its buffers, and with counts of its own
+	inPlace         bool
+	inSize, outSize int
+	signature       signature
+	kernel          reduce.Kernel
+	plan            schedule.Plan
 }
 
-// prepare checks a collective's buffers against each other, and plans it.
+func (p *planned) repeats(g *Group, c *Call, inPlace bool) bool {
+	last := &p.call
+	return p.layout == g.layout && p.inPlace == inPlace && last.Collective == c.Collective && last.Count == c.Count &&
+		last.Type == c.Type && last.Op == c.Op && last.Peer == c.Peer &&
+		slices.Equal(last.Counts, c.Counts) && slices.Equal(last.RecvCounts, c.RecvCounts)
+}
+
+// prepare checks a collective, and plans it.
 func (op *Op) prepare(c *Call) error {
 	in, out := uintptr(address(c.Input)), uintptr(address(c.Output))
-	key := planKey{op.group.layout, sign(c), in == out && len(c.Input) > 0 && len(c.Output) > 0}
-	// A loop's calls get the same Op each time, and mostly the same plan.
-	if key != op.planned || c.Collective.Varying() {
-		if err := op.replan(c, key); err != nil {
+	inPlace := in == out && len(c.Input) > 0 && len(c.Output) > 0
+	if !op.repeats(op.group, c, inPlace) {
+		if err := op.replan(op.group, c, inPlace); err != nil {
 			return err
 		}
 	}
-	if key.inPlace {
+	if inPlace {
 		if len(c.Output) > len(c.Input) {
 			op.input = c.Output
 		}
@@ -124,27 +136,32 @@ func (op *Op) prepare(c *Call) error {
 		return shortBuffer("send", op.input, op.inSize)
 	case len(op.output) < op.outSize:
 		return shortBuffer("receive", op.output, op.outSize)
-	case !key.inPlace && op.inSize > 0 && op.outSize > 0 && in < out+uintptr(op.outSize) && out < in+uintptr(op.inSize):
+	case !inPlace && op.inSize > 0 && op.outSize > 0 && in < out+uintptr(op.outSize) && out < in+uintptr(op.inSize):
 		return invalid("the send and receive buffers overlap; for a call in place, pass one buffer as both")
 	}
 	op.input, op.output = op.input[:op.inSize], op.output[:op.outSize]
-	op.signature, op.kernel = key.signature, reduce.For(c.Type, c.Op)
 	return nil
 }
 
-func (op *Op) replan(c *Call, key planKey) error {
+func (p *planned) replan(g *Group, c *Call, inPlace bool) error {
 	call := schedule.Call{
-		Collective: c.Collective, Layout: key.layout, Rank: op.group.rank, Root: c.Peer, ElemSize: c.Type.Size(),
-		Count: c.Count, Counts: c.Counts, RecvCounts: c.RecvCounts, InPlace: key.inPlace, Average: c.Op == data.Avg,
+		Collective: c.Collective, Layout: g.layout, Rank: g.rank, Root: c.Peer, ElemSize: c.Type.Size(),
+		Count: c.Count, Counts: c.Counts, RecvCounts: c.RecvCounts, InPlace: inPlace, Average: c.Op == data.Avg,
 	}
-	if c.Collective == data.Alltoallv {
-		if err := checkExchange(&call); err != nil {
-			return err
-		}
+	err := g.checkCollective(c)
+	if err == nil && c.Collective == data.Alltoallv {
+		err = checkExchange(&call)
 	}
-	op.plan.Build(&call)
-	op.inSize, op.outSize = call.Extents()
-	op.planned = key
+	if err != nil {
+		return err
+	}
+	p.plan.Build(&call)
+	p.inSize, p.outSize = call.Extents()
+	p.layout, p.inPlace, p.signature, p.kernel = g.layout, inPlace, sign(c), reduce.For(c.Type, c.Op)
+	p.call = Call{
+		Collective: c.Collective, Count: c.Count, Type: c.Type, Op: c.Op, Peer: c.Peer,
+		Counts: append(p.call.Counts[:0], c.Counts...), RecvCounts: append(p.call.RecvCounts[:0], c.RecvCounts...),
+	}
 	return nil
 }
 

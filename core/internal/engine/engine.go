@@ -57,13 +57,14 @@ type Engine struct {
 	mu       sync.Mutex
 	knocking atomic.Int32 // threads that wait for mu
 
-	groups    map[uint64]*Group
-	retired   map[uint64]retired
-	peers     []*peer // by rank; nil until needed
-	linked    []*peer
-	active    []*peer // those that a pending operation involves
-	wildcards int     // pending receives from any source
-	hoarders  []*peer // those with early messages of collectives
+	groups     map[uint64]*Group
+	retired    map[uint64]retired
+	peers      []*peer // by rank; nil until needed
+	linked     []*peer
+	active     []*peer // those that a pending operation involves
+	connecting int     // links that have been asked for
+	wildcards  int     // pending receives from any source
+	hoarders   []*peer // those with early messages of collectives
 
 	pending  opList
 	runnable []*Op // collectives whose round has ended

@@ -76,7 +76,7 @@ func (h *helper) look() helperAction {
 	h.nap = minNap
 	now := h.now()
 	h.tick(now)
-	if h.sweep() || h.pull() || !h.arm() {
+	if h.drain() || !h.arm() {
 		return helperWorks
 	}
 	h.parked = true

@@ -74,8 +74,12 @@ func (e *Engine) prod(op *Op) {
 		e.checkSenders(op)
 		return
 	}
+	h := link.Header{Kind: frameWaiting, Group: op.group.id}
+	if op.kind == Collective {
+		h = op.signature.header(frameWaiting, op.group.id, op.result.Number)
+	}
 	for _, rank := range op.awaited() {
-		if p, h := e.peers[rank], op.signature.header(frameWaiting, op.group.id, op.result.Number); !slices.Contains(p.signals, h) {
+		if p := e.peers[rank]; !slices.Contains(p.signals, h) {
 			e.signal(p, h)
 		}
 	}

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"gocomm/core/internal/reduce"
-	"gocomm/core/internal/schedule"
 	"gocomm/internal/data"
 	"gocomm/internal/status"
 )
@@ -22,12 +20,10 @@ const (
 
 // Op is a call, from its start until its result has been taken.
 type Op struct {
-	engine          *Engine
-	serial          uint64 // counts its uses, so that a spent Request is noticed
-	plan            schedule.Plan
-	planned         planKey // what plan is for, if it can be used again
-	inSize, outSize int
-	moving          []*transfer // those of the current round, until it ends
+	engine *Engine
+	serial uint64 // counts its uses, so that a spent Request is noticed
+	planned
+	moving []*transfer // those of the current round, until it ends
 	use
 }
 
@@ -46,8 +42,6 @@ type use struct {
 	peer, tag     int // peer is a rank of the epoch, or Any
 	input, output []byte
 
-	signature signature
-	kernel    reduce.Kernel
 	step      int // the next of its plan
 	proddedAt int // its step when it last told its peers that it waits
 	left      int // transfers of this round that have not ended
@@ -153,6 +147,10 @@ func (op *Op) awaited() (ranks []int) {
 	}
 	slices.Sort(ranks)
 	return slices.Compact(ranks)
+}
+
+func (op *Op) onlySends() bool {
+	return !slices.ContainsFunc(op.moving, func(t *transfer) bool { return t.op != nil && !t.sending })
 }
 
 // opList holds the pending operations, oldest first.

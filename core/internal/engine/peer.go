@@ -83,12 +83,22 @@ func (e *Engine) activate(p *peer) {
 		e.attach(p, &loop{})
 		return
 	}
-	p.connecting = true
+	e.setConnecting(p, true)
 	e.Owner.Connect(p.rank)
 }
 
+func (e *Engine) setConnecting(p *peer, connecting bool) {
+	if p.connecting {
+		e.connecting--
+	}
+	if p.connecting = connecting; connecting {
+		e.connecting++
+	}
+}
+
 func (e *Engine) attach(p *peer, l link.Link) {
-	p.link, p.connecting = l, false
+	p.link = l
+	e.setConnecting(p, false)
 	e.linked = append(e.linked, p)
 	if l.Kind() == link.SHM && p.rank != e.Rank { // It takes and gives a frame in one piece.
 		p.expressSize = l.FrameSize(0)
@@ -105,7 +115,8 @@ func (e *Engine) signal(p *peer, h link.Header) {
 
 // disconnect closes p's link for good.
 func (e *Engine) disconnect(p *peer) {
-	p.ended, p.connecting, p.signals, p.flushing, p.unrouted, p.left = true, false, nil, false, false, 0
+	p.ended, p.signals, p.flushing, p.unrouted, p.left = true, nil, false, false, 0
+	e.setConnecting(p, false)
 	if p.link != nil {
 		_ = e.poller.watch(p, 0)
 		p.link.Close()

@@ -70,6 +70,15 @@ func (e *Engine) sweep() (moved bool) {
 	return moved
 }
 
+// drain is a sweep by a rank that has nothing better to do, and so takes in what
+// nobody has asked for yet.
+func (e *Engine) drain() (moved bool) {
+	e.idle = true
+	moved = e.sweep()
+	e.idle = false
+	return e.pull() || moved
+}
+
 // arm prepares every link for a sleep, and reports whether there is still nothing to do.
 func (e *Engine) arm() (quiet bool) {
 	quiet = true

@@ -66,14 +66,15 @@ func (s *stash) count(p *peer, bytes int) {
 // opens, if there is room, and sets p.target to it.
 func (e *Engine) stashFrame(p *peer) bool {
 	// What a rank sent before it left is bounded by its link.
-	if p.stashed >= peerShare && p.gone == nil {
-		if e.stash.used >= Budget {
-			e.warnFull(p)
+	if p.gone == nil {
+		// A collective's message is best left in the link, which saves a copy, unless
+		// something that is wanted may lie behind it. Its sender may count on it being
+		// taken, so an idle rank does take some: but a root cannot run ahead without end.
+		if p.frame.Kind == frameCollective && !e.needsMore(p) && (!e.idle || p.stashed >= peerShare) {
 			return false
 		}
-		// A rank that runs ahead through collectives is held back, unless
-		// something that is wanted may lie behind.
-		if p.frame.Kind == frameCollective && p.wants == 0 && e.wildcards == 0 {
+		if p.stashed >= peerShare && e.stash.used >= Budget {
+			e.warnFull(p)
 			return false
 		}
 	}
@@ -81,6 +82,15 @@ func (e *Engine) stashFrame(p *peer) bool {
 	p.target.header = p.frame
 	p.target.data = e.stash.get(p, min(int(p.frame.Length), eagerSize))
 	return true
+}
+
+// needsMore reports whether an operation waits for some frame from p.
+func (e *Engine) needsMore(p *peer) bool {
+	sends := 0
+	for t := p.sends.first; t != nil && sends < p.wants; t = t.next {
+		sends++
+	}
+	return p.wants > sends || e.wildcards > 0
 }
 
 // pull takes in the large messages that nobody has asked for, as far as the budget

@@ -8,11 +8,14 @@ import (
 // A caller that has to wait polls at first, then offers its core between polls,
 // and then sleeps. These are the times without progress at which it changes.
 const (
-	spinFor  = 4 * time.Microsecond
-	sweepGap = 100 * time.Microsecond
-	yieldFor = 2 * time.Millisecond
+	spinFor         = 4 * time.Microsecond
+	sweepGap        = 100 * time.Microsecond
+	roomyYieldFor   = 2 * time.Millisecond
+	crowdedYieldFor = 500 * time.Microsecond
+	drainAfter      = 10 * time.Millisecond
 
-	pollsPerClock = 32
+	pollsPerClock  = 32
+	yieldsPerClock = 4
 )
 
 // waiting is who is inside the engine. One waiting caller, the driver, does the
@@ -21,6 +24,7 @@ const (
 type waiting struct {
 	poller       poller
 	visits       uint64 // counts entries
+	idle         bool   // inside drain
 	turn         int
 	driven       bool // there is a driver
 	sleeping     bool // it has released the lock to sleep
@@ -88,6 +92,9 @@ func (w *wait) observe(now time.Duration) {
 func (e *Engine) drive(w *wait) {
 	var idleSince, sweepAt time.Duration
 	yielding := e.Crowded
+	// Two ranks that both send first, or a collective whose sends did not fit their
+	// links, go on only if a waiting rank takes in what it has not asked for.
+	eager := w.op.kind == Send
 	for polls := 1; ; polls++ {
 		moved := e.progress()
 		if w.ended() {
@@ -101,7 +108,7 @@ func (e *Engine) drive(w *wait) {
 		} else if yielding {
 			yield()
 		}
-		if polls%pollsPerClock != 0 && (moved || !yielding) && !w.ended() {
+		if polls%pollsPerClock != 0 && (moved || !yielding || polls%yieldsPerClock != 0) && !w.ended() {
 			continue
 		}
 		now := e.now()
@@ -113,15 +120,17 @@ func (e *Engine) drive(w *wait) {
 			idleSince, sweepAt = now, now+sweepGap
 		}
 		// A wait that comes in slices, as Python's does, polls only in the first.
+		drowsy := e.drowsy == w.op && e.drowsySerial == w.serial
 		switch idle := now - idleSince; {
-		case idle >= yieldFor || e.drowsy == w.op && e.drowsySerial == w.serial:
-			if e.sleep(w, now) {
-				idleSince, e.drowsy = 0, nil
+		case idle >= e.yieldFor() || drowsy:
+			long := eager || drowsy || idle >= drainAfter
+			if sending := long && w.op.onlySends(); e.sleep(w, now, long) {
+				idleSince, e.drowsy, eager = 0, nil, eager || sending
 			}
 			polls = -1
 		case now >= sweepAt:
 			sweepAt = now + sweepGap
-			if e.sweep() || w.op.kind == Send && e.pull() {
+			if eager && e.drain() || !eager && e.sweep() {
 				idleSince = 0
 			}
 		case idle >= spinFor:
@@ -130,14 +139,30 @@ func (e *Engine) drive(w *wait) {
 	}
 }
 
-// sleep waits for any link, and reports whether something has moved.
-func (e *Engine) sleep(w *wait, now time.Duration) (moved bool) {
-	if e.sweep() || e.pull() || w.ended() {
+func (e *Engine) yieldFor() time.Duration {
+	switch {
+	case e.connecting > 0: // Other threads make the link, and need the core.
+		return 0
+	case e.Crowded:
+		return crowdedYieldFor
+	}
+	return roomyYieldFor
+}
+
+// sleep waits for any link, and reports whether something has moved. Only a long
+// sleep is worth the copies that come with a drain.
+func (e *Engine) sleep(w *wait, now time.Duration, long bool) (moved bool) {
+	if long && e.drain() || !long && (e.sweep() || e.pull()) || w.ended() {
 		return true
 	}
 	if e.arm() {
 		limit := min(w.until, e.due) - now
-		e.drowsy, e.drowsySerial, e.sleeping, e.asleep = w.op, w.serial, true, true
+		if long {
+			e.drowsy, e.drowsySerial = w.op, w.serial
+		} else {
+			limit = min(limit, drainAfter)
+		}
+		e.sleeping, e.asleep = true, true
 		e.mu.Unlock()
 		e.poller.sleepDriver(limit)
 		e.mu.Lock()

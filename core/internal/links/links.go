@@ -75,10 +75,10 @@ const (
 
 // Maker makes the links of one rank.
 type Maker struct {
-	Endpoint   *endpoint.Endpoint
-	Settings   *settings.Settings
-	Engine     *engine.Engine
-	LocalPeers int // how many other ranks share this host
+	Endpoint *endpoint.Endpoint
+	Settings *settings.Settings
+	Engine   *engine.Engine
+	Roomy    bool // this host has few ranks, and a core for each
 
 	mu     sync.Mutex
 	states map[int]state
@@ -197,7 +197,7 @@ func (m *Maker) open(conn *endpoint.Conn, kind link.Kinds, dialer bool) (link.Li
 		// The roster gets the first chance to name a host that has vanished.
 		return tcp.New(fd, 2*m.Settings.FailureTimeout), nil
 	case dialer:
-		return shm.Offer(conn.Unix(), fd, m.LocalPeers)
+		return shm.Offer(conn.Unix(), fd, m.Roomy)
 	}
 	return shm.Accept(conn.Unix(), fd)
 }
