@@ -122,3 +122,37 @@ func TestFailedRanksChildrenDoNotOutliveIt(t *testing.T) {
 		while kill -0 $(cat child) 2>/dev/null; do sleep 0.01; done`)
 	assert.Zero(t, s.run())
 }
+
+// wrapped runs a part under a shell, whose wait status shows nothing of a freeze.
+func wrapped(t *testing.T, flags, part string) *session {
+	return shell(t, flags, `"$SELF" play `+part+`; exit $?`).with("SELF="+self, "GOCOMM_FAILURE_TIMEOUT=2s")
+}
+
+func TestFrozenRankIsReplaced(t *testing.T) {
+	t.Parallel()
+	s := wrapped(t, "-n 3 --max-restarts 1", "elastic 3").start().expect(3, "ready")
+	kill(s, 2, syscall.SIGSTOP)
+	assert.Zero(t, s.wait())
+	assert.Contains(t, s.stdout.lines(), "[2] epoch 1 restarts 1 sum 6")
+	assert.Regexp(t, `rank 2 \(pid \d+\) was frozen, and has been killed; restarting it`, s.stderr.String())
+}
+
+func TestAMinorityGetsNobodyKilled(t *testing.T) {
+	t.Parallel()
+	s := wrapped(t, "-n 3 --max-restarts 3", "straggle-in hang none").start().expect(3, "ready")
+	kill(s, 1, syscall.SIGSTOP)
+	kill(s, 2, syscall.SIGSTOP)
+	s.until("rank 0 to hold both lost", func() bool { return strings.Count(s.stderr.String(), "is gone") >= 2 })
+	statusWhen(s, "lost")
+	expectState(s, 1, 'T')
+	expectState(s, 2, 'T')
+	assert.NotContains(t, s.stderr.String(), "gocomm: rank 1 (pid")
+}
+
+func TestAReplacementDoesNotWaitForAFrozenLastMember(t *testing.T) {
+	t.Parallel()
+	s := wrapped(t, "-n 2 --max-restarts 1", "elastic 2").start().expect(2, "ready")
+	kill(s, 0, syscall.SIGSTOP)
+	assert.Equal(t, 1, s.wait())
+	assert.Regexp(t, `first failure: rank 0 \(pid \d+\) was frozen`, s.lastWords())
+}

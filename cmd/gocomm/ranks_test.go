@@ -56,6 +56,8 @@ func play(part string, args []string) {
 			must(comm.Agree(background, 1, 0))
 		case "reform":
 			must(comm.Reform(background, 1, 0))
+		case "hang":
+			hang()
 		case "growth":
 			must(comm.Reform(background, comm.Size()+2, 0))
 		}

@@ -30,6 +30,16 @@ type Supervisor interface {
 	// Cause says who broke the latest epoch first, and how. The slot is -1 if
 	// it is not broken, or no member is at fault.
 	Cause() (slot int, text string)
+
+	// Silent lists the slots whose latest process some member holds lost by silence. It never blocks.
+	Silent() []Silence
+}
+
+// Silence is the job's word on a process that does not answer.
+type Silence struct {
+	Slot, PID int // PID is the member's, which may run under a wrapper
+	// Quorum is set if a quorum holds it lost. Otherwise the fault may be the accusers' own.
+	Quorum bool
 }
 
 // Health is how a member looks from outside.

@@ -157,3 +157,22 @@ func (s *Server) Cause() (int, string) {
 	}
 	return -1, text
 }
+
+// Silent implements tooling.Supervisor.
+func (s *Server) Silent() (silent []tooling.Silence) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	answers := func(v *visitor) bool {
+		_, open := s.visitors[v]
+		return open && s.accusers[v] == nil && s.inLatest(v)
+	}
+	for v, byEpoch := range s.accusers {
+		number := int(v.member.GetSlot())
+		// A process from elsewhere may have asked for the same slot.
+		if current := s.slot(number).current; slices.Contains(current, v) && !slices.ContainsFunc(current, answers) {
+			quorum := slices.ContainsFunc(slices.Collect(maps.Values(byEpoch)), party.quorate)
+			silent = append(silent, tooling.Silence{Slot: number, PID: int(v.member.GetPid()), Quorum: quorum})
+		}
+	}
+	return silent
+}

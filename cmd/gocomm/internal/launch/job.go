@@ -38,6 +38,8 @@ type process struct {
 	output         []*label.Stream
 
 	frozen    bool // stopped by a signal; once dismissed, whether it was then
+	lost      bool // the job holds it lost by silence: a quorum does, or its member is stopped too
+	killed    bool // by the launcher, for being lost
 	dismissed bool // the launcher ended it, so its status says nothing of the job
 	reaped    bool
 	ended     bool // reaped, and nothing in its group is still using its grace period
@@ -55,6 +57,9 @@ func (p *process) String() string {
 
 // fate words an ended process as "rank 2 (pid 4711) was killed by SIGKILL".
 func (p *process) fate() string {
+	if p.killed && p.how[0] == 'k' {
+		return fmt.Sprintf("%v was frozen, and has been killed", p)
+	}
 	if p.how[0] == 'k' {
 		return fmt.Sprintf("%v was %s", p, p.how)
 	}
@@ -119,6 +124,9 @@ func poke(c chan struct{}) {
 // step does whatever is due, and reports whether the job is over.
 func (j *job) step() bool {
 	leftovers := j.onlyLeftovers()
+	if !leftovers {
+		j.clearWayForReplacements()
+	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if len(j.waiting) > 0 && !j.stopping {
@@ -127,6 +135,7 @@ func (j *job) step() bool {
 		return false
 	}
 	j.endLingering()
+	j.heedVerdicts()
 	now := time.Now()
 	if leftovers && !j.stopping && len(j.running) > 0 {
 		j.note(nil, "the job has ended; stopping what is left of it: %s", j.runningRanks())

@@ -90,6 +90,9 @@ func (j *job) collect(info childInfo) {
 		return
 	}
 	p.reaped, p.status, p.how = true, exitStatus(how), describe(how)
+	if p.killed && how.Signaled() {
+		p.status = 1 // The signal was the launcher's own.
+	}
 	// If it is a shell that our SIGTERM ended, the program under it has the rest of the grace period.
 	if lingers := j.termed && p.status == signalStatus(unix.SIGTERM) && groupRemains(pid); !lingers {
 		j.end(p)

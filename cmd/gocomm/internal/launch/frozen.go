@@ -1,0 +1,78 @@
+package launch
+
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/cmd/gocomm/internal/proc"
+)
+
+// heedVerdicts acts on the ranks that the job holds lost by silence. The caller holds the lock.
+func (j *job) heedVerdicts() {
+	if j.stopping || j.suspended {
+		return
+	}
+	for _, p := range j.running {
+		p.lost = false
+	}
+	for _, silence := range j.supervisor.Silent() {
+		if silence.Slot < 0 || silence.Slot >= j.Size {
+			continue
+		}
+		p := j.slots[silence.Slot]
+		if p.pid == 0 || p.reaped {
+			continue
+		}
+		member, _ := proc.Read(silence.PID) // One that cannot be read is not known to be stopped.
+		p.lost = silence.Quorum || member.State == 'T'
+		if silence.Quorum && j.restartsLeft > j.beingKilled() {
+			j.killFrozen(p)
+		}
+	}
+}
+
+// beingKilled counts the frozen ranks that are about to use up a restart.
+func (j *job) beingKilled() (count int) {
+	for _, p := range j.running {
+		if p.killed {
+			count++
+		}
+	}
+	return count
+}
+
+// killFrozen ends a rank that has not been reaped, as a failure.
+func (j *job) killFrozen(p *process) {
+	p.killed = true
+	_ = unix.Kill(-p.pid, unix.SIGKILL)
+	_ = unix.Kill(p.pid, unix.SIGKILL) // It may have left the group that it led.
+}
+
+// clearWayForReplacements kills the stopped ranks that are all that is left of the
+// last epoch. No quorum has condemned them, but a replacement would wait for them forever.
+func (j *job) clearWayForReplacements() {
+	var lost []*process
+	var others []int
+	replacements := false
+	j.mu.Lock()
+	for _, p := range j.running {
+		if p.lost && !p.killed && !j.stopping && !j.suspended {
+			lost = append(lost, p)
+		} else {
+			others, replacements = append(others, p.slot), replacements || p.restarts > 0
+		}
+	}
+	j.mu.Unlock()
+	inLastEpoch := func(p *process) bool { return j.supervisor.InLastEpoch(p.slot) }
+	if !replacements || !slices.ContainsFunc(lost, inLastEpoch) || slices.ContainsFunc(others, j.supervisor.InLastEpoch) {
+		return
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, p := range lost {
+		if !p.reaped {
+			j.killFrozen(p)
+		}
+	}
+}
