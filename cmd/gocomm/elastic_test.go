@@ -156,3 +156,16 @@ func TestAReplacementDoesNotWaitForAFrozenLastMember(t *testing.T) {
 	assert.Equal(t, 1, s.wait())
 	assert.Regexp(t, `first failure: rank 0 \(pid \d+\) was frozen`, s.lastWords())
 }
+
+func TestFrozenRankUnderAWrapperIsStopped(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct{ flags, part string }{{"-n 3", "elastic 1"}, {"-n 3", "shrug"}, {"-n 3 --keep-going", "sum-forever"}} {
+		t.Run(c.part, func(t *testing.T) {
+			t.Parallel()
+			s := wrapped(t, c.flags, c.part).start().expect(3, "ready")
+			kill(s, 1, syscall.SIGSTOP)
+			assert.Equal(t, 1, s.wait())
+			assert.Regexp(t, `first failure: rank 1 \(pid \d+\) was frozen`, s.lastWords())
+		})
+	}
+}

@@ -8,9 +8,12 @@ import (
 	"gocomm/cmd/gocomm/internal/proc"
 )
 
+// isFrozen goes by the job's verdict too, since the wait status of a wrapper shows nothing.
+func (p *process) isFrozen() bool { return p.frozen || p.lost }
+
 // heedVerdicts acts on the ranks that the job holds lost by silence. The caller holds the lock.
 func (j *job) heedVerdicts() {
-	if j.stopping || j.suspended {
+	if j.termed || j.suspended { // SIGTERM comes with SIGCONT, and what was frozen until then must stay known.
 		return
 	}
 	for _, p := range j.running {
@@ -26,7 +29,7 @@ func (j *job) heedVerdicts() {
 		}
 		member, _ := proc.Read(silence.PID) // One that cannot be read is not known to be stopped.
 		p.lost = silence.Quorum || member.State == 'T'
-		if silence.Quorum && j.restartsLeft > j.beingKilled() {
+		if silence.Quorum && !j.stopping && j.restartsLeft > j.beingKilled() {
 			j.killFrozen(p)
 		}
 	}

@@ -17,10 +17,10 @@ func (j *job) onlyLeftovers() bool {
 	failed := slices.ContainsFunc(j.slots, func(p *process) bool { return p.status != 0 })
 	possible := !j.stopping && len(j.waiting) == 0 && len(j.running) > 0
 	for _, p := range j.slots {
-		switch frozen := p.frozen && !j.suspended; {
+		switch frozen := p.isFrozen() && !j.suspended; {
 		case p.ended:
 			ended = append(ended, p.slot)
-		case frozen && failed: // Whatever the epoch: the survivors gave up on it.
+		case frozen && (failed || p.lost): // Whatever the epoch: the survivors gave up on it.
 		case frozen || j.KeepGoing || p.restarts > 0:
 			running = append(running, p.slot)
 		default:
@@ -50,7 +50,7 @@ func (j *job) verdict() (int, []string) {
 		switch {
 		case j.signalled != 0 && !p.ended:
 			return signalStatus(j.signalled), []string{fmt.Sprintf("%s came before %v had started", signalName(j.signalled), p)}
-		case p.dismissed && p.frozen && (!j.KeepGoing || j.supervisor.InLastEpoch(p.slot)):
+		case p.dismissed && p.isFrozen() && (!j.KeepGoing || j.supervisor.InLastEpoch(p.slot)):
 			return 1, []string{fmt.Sprintf("first failure: %v was frozen", p)}
 		}
 	}
@@ -76,7 +76,7 @@ func (j *job) blame(failures []*process) (int, []string) {
 	if i := slices.IndexFunc(failures, func(p *process) bool { return p.slot == slot }); i >= 0 {
 		first = failures[i]
 	} else if slot >= 0 && slot < j.Size {
-		if p := j.slots[slot]; p.dismissed && p.frozen {
+		if p := j.slots[slot]; p.dismissed && p.isFrozen() {
 			return first.status, []string{fmt.Sprintf("first failure: %v was frozen; then %s", p, first.fate())}
 		}
 		lines = append(lines, "the job broke: "+cause)
