@@ -43,6 +43,10 @@ func obey(comm **core.Comm, command string) (err error) {
 		_, err = sum(c, int64(c.Rank()+1))
 	case "reform":
 		*comm, err = c.Reform(ctx, 1, 0)
+	case "lookup":
+		_, err = c.Lookup(ctx, "nothing", 0)
+	case "grow":
+		*comm, err = c.Reform(ctx, 3, 0)
 	default:
 		return beginCollective(c, command)
 	}

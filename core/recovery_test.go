@@ -119,3 +119,67 @@ func TestAMinorityCannotFreeTheAddress(t *testing.T) {
 		requireError(t, err, core.ErrTimeout, anyRank)
 	}
 }
+
+// grownJob has a first size of 1 at HOST:PORT, and has grown to 3.
+func grownJob(t *testing.T) (address string, zero *child, survivors []*child) {
+	t.Helper()
+	address = hostPort(t, 1)(0).Address
+	zero = startChild(t, address, 0, "GOCOMM_SIZE=1")
+	require.Equal(t, "<nil>", zero.answer())
+	survivors = []*child{startChild(t, address, 1), startChild(t, address, 2)}
+	zero.run(t, "grow")
+	for _, c := range survivors {
+		require.Equal(t, "<nil>", c.answer())
+	}
+	return address, zero, survivors
+}
+
+// supersededText is in the error of a job that was started beside a running one.
+const supersededText = "one that is still running, in epoch 1"
+
+func TestRestartingAllOfTheFirstSizeLeavesOneJob(t *testing.T) {
+	address, zero, survivors := grownJob(t)
+	zero.kill()
+	for _, c := range survivors {
+		c.tell("grow")
+		c.tell("sum")
+	}
+	restarted := config(address, 0)
+	restarted.Size = 1
+	c, err := core.Init(ctx, restarted)
+	require.NoError(t, err)
+	if c.Epoch() == 0 { // The machine kept both survivors from running until now.
+		_, err = c.Lookup(ctx, "nothing", 0)
+		requireError(t, err, core.ErrExcluded, -1, supersededText)
+		require.NoError(t, c.Finalize(ctx))
+		c, err = core.Init(ctx, restarted)
+		require.NoError(t, err)
+	}
+	defer job{c}.finalize()
+	require.Equal(t, []int{2, 3}, []int{int(c.Epoch()), c.Size()})
+	job{c}.requireWorks(t)
+}
+
+func TestASecondJobStartsLateAndEndsWhenTheFirstTurnsUp(t *testing.T) {
+	address, zero, survivors := grownJob(t)
+	for _, c := range survivors {
+		c.freeze(t)
+	}
+	zero.kill()
+	began := time.Now()
+	zero = startChild(t, address, 0, "GOCOMM_SIZE=1")
+	require.Equal(t, "<nil>", zero.answer())
+	require.GreaterOrEqual(t, time.Since(began), 150*time.Millisecond, "it did not wait for survivors")
+	for _, c := range survivors {
+		c.wake(t)
+		c.tell("grow")
+	}
+	zero.tell("lookup")
+	require.Contains(t, zero.answer(), supersededText)
+
+	zero.kill()
+	zero = startChild(t, address, 0, "GOCOMM_SIZE=3")
+	for _, c := range append(survivors, zero) {
+		require.Equal(t, "<nil>", c.answer())
+	}
+}

@@ -153,6 +153,7 @@ type View struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Epoch         int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	Members       []*Member              `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"`
+	Job           uint64                 `protobuf:"fixed64,3,opt,name=job,proto3" json:"job,omitempty"` // tells apart the jobs that meet at one address
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -199,6 +200,13 @@ func (x *View) GetMembers() []*Member {
 		return x.Members
 	}
 	return nil
+}
+
+func (x *View) GetJob() uint64 {
+	if x != nil {
+		return x.Job
+	}
+	return 0
 }
 
 // Cause is why a communicator is broken. Causes only ever add up: the first
@@ -320,10 +328,11 @@ const file_internal_wire_member_proto_rawDesc = "" +
 	"transports\x12\x14\n" +
 	"\x05cores\x18\t \x01(\rR\x05cores\x12\x14\n" +
 	"\x05names\x18\n" +
-	" \x03(\fR\x05names\"K\n" +
+	" \x03(\fR\x05names\"]\n" +
 	"\x04View\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x12-\n" +
-	"\amembers\x18\x02 \x03(\v2\x13.gocomm.wire.MemberR\amembers\"\xc5\x01\n" +
+	"\amembers\x18\x02 \x03(\v2\x13.gocomm.wire.MemberR\amembers\x12\x10\n" +
+	"\x03job\x18\x03 \x01(\x06R\x03job\"\xc5\x01\n" +
 	"\x05Cause\x12\x12\n" +
 	"\x04part\x18\x01 \x01(\x06R\x04part\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\rR\x06status\x12\x12\n" +

@@ -229,6 +229,7 @@ type Attach struct {
 	Epoch         int64                  `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	Rank          uint32                 `protobuf:"varint,3,opt,name=rank,proto3" json:"rank,omitempty"`
 	Size          uint32                 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+	Job           uint64                 `protobuf:"fixed64,5,opt,name=job,proto3" json:"job,omitempty"` // as in the View
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -287,6 +288,13 @@ func (x *Attach) GetRank() uint32 {
 func (x *Attach) GetSize() uint32 {
 	if x != nil {
 		return x.Size
+	}
+	return 0
+}
+
+func (x *Attach) GetJob() uint64 {
+	if x != nil {
+		return x.Job
 	}
 	return 0
 }
@@ -515,7 +523,7 @@ type Reply_Contacts struct {
 }
 
 type Reply_Failure struct {
-	Failure *Failure `protobuf:"bytes,3,opt,name=failure,proto3,oneof"`
+	Failure *Failure `protobuf:"bytes,3,opt,name=failure,proto3,oneof"` // to a member: its job must end
 }
 
 type Reply_Roll struct {
@@ -735,12 +743,13 @@ const file_internal_wire_rendezvous_proto_rawDesc = "" +
 	"\x04body\"H\n" +
 	"\x05Claim\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x12\n" +
-	"\x04size\x18\x02 \x01(\rR\x04size\"s\n" +
+	"\x04size\x18\x02 \x01(\rR\x04size\"\x85\x01\n" +
 	"\x06Attach\x12+\n" +
 	"\x06member\x18\x01 \x01(\v2\x13.gocomm.wire.MemberR\x06member\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x03R\x05epoch\x12\x12\n" +
 	"\x04rank\x18\x03 \x01(\rR\x04rank\x12\x12\n" +
-	"\x04size\x18\x04 \x01(\rR\x04size\"?\n" +
+	"\x04size\x18\x04 \x01(\rR\x04size\x12\x10\n" +
+	"\x03job\x18\x05 \x01(\x06R\x03job\"?\n" +
 	"\bStanding\x12\x16\n" +
 	"\x06silent\x18\x01 \x03(\x06R\x06silent\x12\x1b\n" +
 	"\tno_quorum\x18\x02 \x01(\bR\bnoQuorum\"8\n" +

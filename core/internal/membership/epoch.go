@@ -96,7 +96,7 @@ func nextView(view *wire.View, decided *wire.Proposal) *wire.View {
 		kept = append(kept, decided.Joiners...)
 		slices.SortFunc(kept, func(a, b *wire.Member) int { return cmp.Compare(a.GetSlot(), b.GetSlot()) })
 	}
-	return &wire.View{Epoch: view.Epoch + 1, Members: kept}
+	return &wire.View{Epoch: view.Epoch + 1, Members: kept, Job: view.Job}
 }
 
 // catchUp takes a view that this process missed the decision on, or has been admitted to.

@@ -147,8 +147,20 @@ func (m *Machine) omitSelf() {
 	m.exclude(fmt.Sprintf("it announced its leave%s", because(m.leaving.Reason)))
 }
 
+// Expel ends this member's part on the rendezvous's word, which every member gets.
+func (m *Machine) Expel(err *status.Error) {
+	m.begin()
+	if m.ended == nil {
+		m.expel(err)
+	}
+	m.settle()
+}
+
 func (m *Machine) exclude(why string) {
-	err := status.Errorf(status.Excluded, "%s is no longer a member: %s", m.view.Describe(m.rank), why)
+	m.expel(status.Errorf(status.Excluded, "%s is no longer a member: %s", m.view.Describe(m.rank), why))
+}
+
+func (m *Machine) expel(err *status.Error) {
 	m.host.Excluded(err)
 	m.end(err)
 }

@@ -23,16 +23,20 @@ import (
 const (
 	firstPause = 2 * time.Millisecond
 	maxPause   = 250 * time.Millisecond
-	// returnPause spaces a member's looks for a rendezvous that has been restarted.
+	// A member's looks for a restarted rendezvous slow down to eagerPause, for as
+	// long as that would hold its claims for them, and then to returnPause.
+	eagerPause  = 100 * time.Millisecond
+	eagerFor    = time.Minute
 	returnPause = 500 * time.Millisecond
 	// dialFor lets a name or a route that appears later be tried afresh.
 	dialFor = 10 * time.Second
 )
 
-// Watcher hears a launcher's word.
+// Watcher hears the word of a launcher, and of the rendezvous itself.
 type Watcher interface {
 	ExpectExitReports(expect bool)
 	Exited(incarnation uint64, how string)
+	Expel(err *status.Error)
 }
 
 // Client is one process's dealings with the rendezvous. A member stays connected:
@@ -180,8 +184,11 @@ func (c *Client) hear(v *visit, reply *wire.Reply) {
 	}
 	c.mu.Lock()
 	c.trouble, c.roll, c.supervised = nil, reply.GetRoll(), reply.GetReportsExits()
+	member := c.attach != nil
 	c.mu.Unlock()
-	if reply.GetRoll() == nil {
+	if failure := reply.GetFailure(); failure != nil && member {
+		c.Watcher.Expel(failure.Err())
+	} else if reply.GetRoll() == nil {
 		c.Watcher.ExpectExitReports(reply.GetReportsExits())
 		select {
 		case v.replies <- reply:
@@ -193,10 +200,17 @@ func (c *Client) hear(v *visit, reply *wire.Reply) {
 // comeBack looks for the rendezvous at HOST:PORT. A restarted rank 0 serves a new
 // one there, and would start a second job unless a member showed up.
 func (c *Client) comeBack(ctx context.Context) {
-	for c.Settings.HostPort != "" && tasks.Sleep(ctx, returnPause/2+rand.N(returnPause/2)) {
+	began := time.Now()
+	for pause := firstPause; c.Settings.HostPort != "" && tasks.Sleep(ctx, pause/2+rand.N(pause/2)); {
 		c.mu.Lock()
-		detached := c.detached
+		detached, size := c.detached, c.attach.GetSize()
 		c.mu.Unlock()
+		longest := eagerPause
+		if time.Since(began) > eagerFor {
+			longest = returnPause
+		}
+		// Any one member will do, so a large job as a whole looks no more often than a small one.
+		pause = min(2*pause, longest*time.Duration(min(1+size/16, 16)))
 		if detached {
 			return
 		}
@@ -212,7 +226,7 @@ func (c *Client) Attach(view *wire.View, rank int) {
 	defer c.mu.Unlock()
 	first := c.attach == nil
 	members := view.GetMembers()
-	c.attach = &wire.Attach{Member: members[rank], Epoch: view.GetEpoch(), Rank: uint32(rank), Size: uint32(len(members))}
+	c.attach = &wire.Attach{Member: members[rank], Epoch: view.GetEpoch(), Rank: uint32(rank), Size: uint32(len(members)), Job: view.GetJob()}
 	c.standing = &wire.Standing{}
 	if addresses := c.addresses; c.visit != nil {
 		c.visit.send(&wire.Visit{Body: &wire.Visit_Attach{Attach: c.attach}})

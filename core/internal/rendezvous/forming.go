@@ -134,6 +134,7 @@ func (s *Server) found(size int) {
 		view.Members[member.GetSlot()] = member
 		s.enrol(v, first)
 	}
+	view.Job = s.newJob(view)
 	frame := wire.MustEncode(&wire.Reply{Body: &wire.Reply_View{View: view}, ReportsExits: s.supervised})
 	for slot := range size {
 		s.bySlot[slot].outbox.Put(frame, false)

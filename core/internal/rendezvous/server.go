@@ -8,6 +8,7 @@ import (
 	"bufio"
 	"context"
 	"sync"
+	"time"
 
 	"gocomm/core/internal/endpoint"
 	"gocomm/core/internal/tasks"
@@ -26,11 +27,19 @@ type Server struct {
 	endpoint *endpoint.Endpoint
 	listener *endpoint.Listener
 	size     int // 0 if the ranks are to say
+	hostPort string
+	held     <-chan struct{} // claims wait until it is closed
+	release  func()
 
 	mu       sync.Mutex
 	visitors map[*visitor]struct{}
 	stopped  bool
 	latest   stage
+
+	job           uint64 // the id of the latest job
+	foundedHere   bool
+	superseded    uint64 // the last job that had to make way for an older one
+	supersededWhy error
 
 	byIncarnation map[uint64]*visitor
 	accusers      map[*visitor]map[int64]party // who holds it lost by silence, by epoch
@@ -53,6 +62,7 @@ type visitor struct {
 	size     int
 	stage    stage // the last that it was a member of
 	attach   *wire.Attach
+	noQuorum bool
 	detached bool
 	exit     string // how its launcher's child ended
 }
@@ -66,7 +76,7 @@ func (v *visitor) refuse(err error) {
 // Start binds the address HOST:PORT of the settings, if there is one, and else a free port.
 func Start(s *settings.Settings) (*Server, error) {
 	server := &Server{
-		size: s.Size, visitors: map[*visitor]struct{}{},
+		size: s.Size, hostPort: s.HostPort, visitors: map[*visitor]struct{}{},
 		byIncarnation: map[uint64]*visitor{}, accusers: map[*visitor]map[int64]party{},
 	}
 	server.endpoint = &endpoint.Endpoint{
@@ -78,6 +88,7 @@ func Start(s *settings.Settings) (*Server, error) {
 	if s.HostPort != "" {
 		listen = server.endpoint.ListenAt
 	}
+	server.hold(s.HostPort != "" && mayHaveMembers(s.HostPort))
 	var err error
 	if server.listener, err = listen(s); err != nil {
 		server.endpoint.Tasks.Stop()
@@ -97,6 +108,9 @@ func (s *Server) Ticket() ticket.Ticket {
 func (s *Server) Stop(tell bool) {
 	s.listener.Close()
 	s.mu.Lock()
+	if !s.stopped && s.hostPort != "" && s.latest.job != 0 && len(s.contacts(false)) == 0 {
+		vacated.Store(s.hostPort, time.Now())
+	}
 	s.stopped = true
 	if tell {
 		s.dismiss(status.Errorf(status.Aborted, "the rendezvous was stopped before the job had started"))
@@ -125,6 +139,9 @@ func (s *Server) serve(conn *endpoint.Conn, _ handshake.Party, purpose handshake
 		visit := &wire.Visit{}
 		if wire.Read(reader, visit) != nil {
 			return
+		}
+		if visit.GetClaim() != nil {
+			<-s.held
 		}
 		s.handle(v, visit)
 	}
@@ -168,11 +185,18 @@ func (s *Server) attach(v *visitor, attach *wire.Attach) {
 	}
 	v.attach, s.byIncarnation[v.member.GetIncarnation()] = attach, v
 	s.acquit(v)
-	job := v.stage.job
-	if job == 0 {
-		job = max(s.latest.job, 1)
+	v.noQuorum = false
+	s.release()
+	switch job := attach.GetJob(); {
+	case job == s.superseded && s.supersededWhy != nil:
+		v.refuse(s.supersededWhy)
+	case job == s.job && s.latest.job != 0:
+		s.enrol(v, stage{s.latest.job, attach.GetEpoch()})
+	case len(s.contacts(false)) == 0:
+		s.adopt(job)
+	default:
+		s.challenge(v)
 	}
-	s.enrol(v, stage{job, attach.GetEpoch()})
 	if v.stage == s.latest && !v.detached {
 		delete(s.retired, int(attach.GetRank())) // Its last connection may have been reset.
 	}

@@ -26,6 +26,10 @@ func (s *Server) noteStanding(v *visitor, standing *wire.Standing) {
 	if v.attach == nil {
 		return
 	}
+	if v.noQuorum && !standing.GetNoQuorum() {
+		s.challenge(v)
+	}
+	v.noQuorum = standing.GetNoQuorum()
 	epoch := v.attach.GetEpoch()
 	for _, incarnation := range standing.GetSilent() {
 		accused := s.byIncarnation[incarnation]

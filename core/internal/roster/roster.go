@@ -169,6 +169,11 @@ func (r *Roster) Exited(incarnation uint64, how string) {
 	r.run(func(m *membership.Machine) { m.Exited(incarnation, how) })
 }
 
+// Expel takes the rendezvous's word that this job must end.
+func (r *Roster) Expel(err *status.Error) {
+	r.run(func(m *membership.Machine) { m.Expel(err) })
+}
+
 // ExpectExitReports says whether a launcher is attached.
 func (r *Roster) ExpectExitReports(expect bool) {
 	r.run(func(m *membership.Machine) { m.ExpectExitReports(expect) })
