@@ -30,7 +30,7 @@ def train_step(comm: gocomm.Comm, weights: Weights, step: int) -> Weights:
 def resync(comm: gocomm.Comm, step: int, weights: Weights) -> tuple[int, Weights]:
     """Survivors may be a step apart, and a replacement has nothing: follow the furthest."""
     states: list[tuple[int, Weights]] = comm.allgather_object((step, weights))
-    return max(states)
+    return max(states, key=lambda state: state[0])
 
 
 with gocomm.init() as comm:
