@@ -248,6 +248,19 @@ func TestEveryCollectiveMatchesAPlainReference(t *testing.T) {
 	}
 }
 
+func TestCollectivesLargerThanTheCaches(t *testing.T) {
+	j, random := startJob(t, 3), rand.New(rand.NewPCG(1, 1))
+	for _, name := range []string{"broadcast", "allreduce", "allgather", "alltoall"} {
+		count := 9<<20/4 + 1
+		if name == "allgather" || name == "alltoall" {
+			count /= 3
+		}
+		s := shape{name: name, size: 3, dtype: core.Int32, count: func(int, int) int { return count }}
+		inputs := [][]byte{s.input(random, s.inputSize(0)), s.input(random, s.inputSize(1)), s.input(random, s.inputSize(2))}
+		j.all(t, func(c *core.Comm) error { return s.run(c, rand.New(rand.NewPCG(2, uint64(c.Rank()))), inputs) })
+	}
+}
+
 // largeCall is a call that cannot end before every rank has taken part in it.
 func largeCall(c *core.Comm, name string) core.Call {
 	const count = 1 << 20

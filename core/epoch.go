@@ -60,7 +60,8 @@ func newEpoch(n *node, view *wire.View) (*epoch, error) {
 	here := ep.hosts[n.self.GetHostId()]
 	var err error
 	ep.engine, err = engine.New(engine.Config{
-		View: view, Rank: ep.rank, Layout: ep.layout(view.GetMembers()), Crowded: here.crowded(),
+		View: view, Rank: ep.rank, Layout: ep.layout(view.GetMembers()),
+		LocalRanks: here.ranks, Crowded: here.crowded(),
 		Timeout: n.settings.Timeout, Owner: (*engineOwner)(ep), Tasks: n.tasks, Log: n.settings.Log,
 	})
 	if err != nil {

@@ -14,7 +14,7 @@ import (
 )
 
 // sizes lie on both sides of every boundary in the transports and the engine.
-var sizes = []int{0, 1, 16, 17, 2048, 2049, 4097, 32 << 10, 32<<10 + 1, 256<<10 + 3, 512 << 10, 512<<10 + 1, 1<<20 + 5, 5<<20 + 7}
+var sizes = []int{0, 1, 16, 17, 2048, 2049, 4097, 32 << 10, 32<<10 + 1, 256<<10 + 3, 512 << 10, 512<<10 + 1, 1<<20 + 5, 5<<20 + 7, 13<<20 + 1}
 
 func receive(c *core.Comm, want []byte, source, tag int) error {
 	got := make([]byte, len(want)+1)
@@ -169,7 +169,7 @@ func TestManyThreadsShareOneCommunicator(t *testing.T) {
 		for _, err := range parallel(2*threads, func(i int) (err error) {
 			c, tag := j[i%2], i/2
 			for round := 0; round < 60 && err == nil; round++ {
-				message := pattern(sizes[(round+tag)%(len(sizes)-1)], round)
+				message := pattern(sizes[(round+tag)%(len(sizes)-2)], round)
 				if round%2 == c.Rank() {
 					err = do(c, core.Send(message, 1-c.Rank(), tag))
 				} else {

@@ -27,7 +27,6 @@ const (
 	cacheLine  = 64
 	slotCount  = 256
 	maxFrame   = 32 << 10
-	minFrame   = 4 << 10
 	inlineSize = cacheLine - 8 - link.HeaderSize
 
 	// The receiver reports its progress in batches, which keeps that cache line
@@ -108,7 +107,10 @@ func (c *conn) Kind() link.Kinds { return link.SHM }
 // FrameSize cuts even a middling message in pieces, so that the receiver copies
 // one out while the sender copies the next in.
 func (c *conn) FrameSize(length int) int {
-	return min(max(length/8&^(minFrame-1), minFrame), maxFrame)
+	if length <= 4*maxFrame {
+		return maxFrame / 2
+	}
+	return maxFrame
 }
 
 func (c *conn) hasRoom(after position) bool {

@@ -1,6 +1,10 @@
 package shm
 
-import "time"
+import (
+	"time"
+
+	"gocomm/internal/memory"
+)
 
 // A payload can reach the receiver through the caches, or be streamed past them
 // to memory. Between cores that share a cache the first is nearly twice as fast.
@@ -47,7 +51,7 @@ func (c *conn) fill(s *slot, dst, payload []byte) {
 	}
 	if streamed {
 		marks |= markStreamed
-		stream(dst, payload)
+		memory.Stream(dst, payload)
 	} else {
 		copy(dst, payload)
 	}

@@ -148,8 +148,22 @@ func (e *Engine) expect(op *Op, s *schedule.Step, operand []byte) {
 	if !e.expressStep(op, p, dst, operand, s.Wait) && e.partner(op, s.Peer) != nil {
 		t := e.newTransfer(op, p)
 		t.header.Group, t.data, t.operand = g.id, dst, operand
+		t.cold = operand == nil && !op.inPlace && e.overflowsCache(p, len(op.output), g.size) && !op.usesSoon(s)
 		p.expected.push(t)
 	}
+}
+
+// usesSoon reports whether one of the next steps reads what a receive writes.
+func (op *Op) usesSoon(received *schedule.Step) bool {
+	const soon = 64
+	next := op.plan.Steps[op.step:]
+	for i := range next[:min(len(next), soon)] {
+		src, dst := next[i].Src, received.Dst
+		if next[i].Action != schedule.Recv && src.Region == dst.Region && src.Offset < dst.Offset+received.Size && dst.Offset < src.Offset+next[i].Size {
+			return true
+		}
+	}
+	return received.Dst.Region != schedule.Output
 }
 
 func (e *Engine) routeCollective(p *peer, g *Group) bool {

@@ -39,14 +39,15 @@ type Owner interface {
 
 // Config describes an epoch.
 type Config struct {
-	View    *wire.View
-	Rank    int
-	Layout  *schedule.Layout
-	Crowded bool          // ranks outnumber this host's cores, so polling would starve one
-	Timeout time.Duration // of a call that gives none
-	Owner   Owner
-	Tasks   *tasks.Group
-	Log     *slog.Logger
+	View       *wire.View
+	Rank       int
+	Layout     *schedule.Layout
+	LocalRanks int           // on this host, this one included
+	Crowded    bool          // ranks outnumber this host's cores, so polling would starve one
+	Timeout    time.Duration // of a call that gives none
+	Owner      Owner
+	Tasks      *tasks.Group
+	Log        *slog.Logger
 }
 
 // Engine is safe for concurrent use.

@@ -63,6 +63,9 @@ func (g *Group) express(c *Call) (result Result, done bool) {
 		return result, false
 	}
 	if c.Kind == Send {
+		if len(c.Input) > p.expressSize/2 { // It is faster in pieces.
+			return result, false
+		}
 		e.header = link.Header{Kind: frameMessage, Group: g.id, Number: uint64(c.Tag), Length: uint64(len(c.Input))}
 		return result, p.emit(&e.header, c.Input)
 	}

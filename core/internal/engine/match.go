@@ -80,7 +80,7 @@ func (e *Engine) routeMessage(p *peer, g *Group) bool {
 			e.unpost(op)
 			if e.accepts(op, p, &p.frame) {
 				p.target = e.newTransfer(op, p)
-				p.target.data = op.output
+				p.target.data, p.target.cold = op.output, e.overflowsCache(p, op.result.Size, 2)
 				return true
 			}
 		}

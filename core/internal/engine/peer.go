@@ -49,6 +49,7 @@ type transfer struct {
 	data    []byte
 	operand []byte // if not nil, data becomes operand combined with what arrives
 	moved   int
+	cold    bool // data is so large, and so long unused, that caching it would not help
 	granted bool
 	sending bool
 }
@@ -101,7 +102,7 @@ func (e *Engine) attach(p *peer, l link.Link) {
 	e.setConnecting(p, false)
 	e.linked = append(e.linked, p)
 	if l.Kind() == link.SHM && p.rank != e.Rank { // It takes and gives a frame in one piece.
-		p.expressSize = l.FrameSize(0)
+		p.expressSize = l.FrameSize(maxBytes)
 	}
 }
 

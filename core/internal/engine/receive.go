@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"gocomm/internal/link"
+	"gocomm/internal/memory"
 )
 
 var errMalformed = errors.New("malformed data frame")
@@ -54,7 +55,7 @@ func (e *Engine) checkLink(p *peer) (failed bool) {
 // take moves a piece of the current frame's payload to its place, and returns its size.
 func (e *Engine) take(p *peer, t *transfer) int {
 	// An early message of a collective may yet be reduced, so it goes in whole elements.
-	if t != nil && t.operand == nil && (t.op != nil || t.header.Kind == frameMessage) {
+	if t != nil && t.operand == nil && !t.cold && (t.op != nil || t.header.Kind == frameMessage) {
 		n := p.link.Read(t.data[t.moved : t.moved+p.left])
 		t.moved += n
 		return n
@@ -69,10 +70,22 @@ func (e *Engine) take(p *peer, t *transfer) int {
 	return len(piece)
 }
 
+// coldBytes is what the ranks of a host must receive in one call, together, before
+// it counts as too much for their caches.
+const coldBytes = 24 << 20
+
+// overflowsCache is for a rank that receives size bytes from p. The kernel's own
+// copy serves a TCP link.
+func (e *Engine) overflowsCache(p *peer, size, ranks int) bool {
+	return p.expressSize > 0 && size*min(ranks, e.LocalRanks) >= coldBytes
+}
+
 // absorb copies or reduces the next piece of a message into its place.
 func (t *transfer) absorb(piece []byte) {
 	dst := t.data[t.moved : t.moved+len(piece)]
-	if t.operand == nil {
+	if t.cold {
+		memory.Stream(dst, piece)
+	} else if t.operand == nil {
 		copy(dst, piece)
 	} else if len(piece) > 0 {
 		t.op.kernel(unsafe.Pointer(&dst[0]), unsafe.Pointer(&t.operand[t.moved]), unsafe.Pointer(&piece[0]), len(piece))

@@ -54,7 +54,7 @@ func (e *Engine) transmit(p *peer) (moved bool) {
 	if t == nil {
 		return moved
 	}
-	header, size := &t.header, min(p.link.FrameSize(t.length()), t.limit()-t.moved)
+	header, size := &t.header, min(p.frameSize(t), t.limit()-t.moved)
 	if t.number != 0 {
 		e.header = link.Header{Kind: frameMore, Number: t.number}
 		header = &e.header
@@ -71,6 +71,15 @@ func (e *Engine) transmit(p *peer) (moved bool) {
 		e.flushed(p)
 	}
 	return true
+}
+
+// frameSize is the largest for a collective, whose ranks have their own work to
+// do meanwhile, and so gain nothing from an early start on the first piece.
+func (p *peer) frameSize(t *transfer) int {
+	if t.header.Kind == frameCollective {
+		return p.link.FrameSize(maxBytes)
+	}
+	return p.link.FrameSize(t.length())
 }
 
 // limit is how much of a message may be sent by now.

@@ -1,5 +1,5 @@
 //go:build !amd64
 
-package shm
+package memory
 
 func stream(dst, src []byte) { copy(dst, src) }
