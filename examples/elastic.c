@@ -12,6 +12,9 @@
 
 enum { WEIGHTS = 8, STEPS = 100, FATAL_STEP = 40 };
 
+/* How long to wait for a replacement. The launcher may have no restart left. */
+enum { PATIENCE_MS = 20000 };
+
 /* Gradients travel in fixed point. Their sum is then the same in any order, so
  * one process can work out the undisturbed result for comparison. */
 #define SCALE 1e9
@@ -71,7 +74,9 @@ static gocomm_status_t train(gocomm_t comm, state_t *state) {
     status = gocomm_allreduce(comm, gradient, gradient, WEIGHTS, GOCOMM_INT64, GOCOMM_SUM, NULL);
     if (status == GOCOMM_OK) descend(state, gradient, size);
   }
-  return status;
+  /* The last step may have failed on other ranks. If they reform, this fails too. */
+  uint64_t done = 1;
+  return status == GOCOMM_OK ? gocomm_agree(comm, &done, NULL) : status;
 }
 
 static state_t train_alone(int size) {
@@ -94,7 +99,9 @@ int main(void) {
     if (status < GOCOMM_ERR_PEER_UNAVAILABLE || status > GOCOMM_ERR_ABORTED) check(status);
     printf("step %d: %s\n", (int)state.step, gocomm_last_error()->message);
     gocomm_t next;
-    check(gocomm_reform(comm, size, &next, NULL)); /* waits for the replacement */
+    gocomm_opts_t opts = GOCOMM_OPTS_INIT;
+    opts.timeout_ms = PATIENCE_MS;
+    check(gocomm_reform(comm, size, &next, &opts)); /* waits for the replacement */
     check(gocomm_finalize(comm, NULL));
     comm = next;
   }

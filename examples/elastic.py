@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import gocomm
 
 STEPS, FATAL_STEP = 40, 15
+PATIENCE = 20  # seconds to wait for a replacement: the launcher may have no restart left
 Weights = Sequence[float]
 
 
@@ -39,26 +40,31 @@ with gocomm.init() as comm:
     weights: Weights = [0.0, 0.0]
     in_step = comm.epoch == 0  # a replacement joins a later epoch
 
-    while step < STEPS or not in_step:
+    while True:
         try:
             if not in_step:
                 step, weights = resync(comm, step, weights)
                 in_step = True
                 print(f"epoch {comm.epoch} resumes at step {step}")
-                continue
-            if (comm.epoch, comm.rank, step) == (0, size - 1, FATAL_STEP):
-                os.kill(os.getpid(), signal.SIGKILL)
-            weights = train_step(comm, weights, step)
-            step += 1
+            while step < STEPS:
+                if (comm.epoch, comm.rank, step) == (0, size - 1, FATAL_STEP):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                weights = train_step(comm, weights, step)
+                step += 1
+
+            # The same layout gives the same bits, so an undisturbed run must match exactly.
+            undisturbed: Weights = [0.0, 0.0]
+            for again in range(STEPS):
+                undisturbed = train_step(comm, undisturbed, again)
+
+            # The last step may have failed on other ranks. If they reform, this raises too.
+            comm.agree(1)
+            break
         except gocomm.BrokenCommError as error:
             print(error)
-            comm = comm.reform(min_size=size)  # waits for the replacement
+            comm = comm.reform(min_size=size, timeout=PATIENCE)
             in_step = False
 
-    # The same layout gives the same bits, so an undisturbed run must match exactly.
-    undisturbed: Weights = [0.0, 0.0]
-    for step in range(STEPS):
-        undisturbed = train_step(comm, undisturbed, step)
     if weights != undisturbed:
         sys.exit(f"got {weights}, but an undisturbed run gives {undisturbed}")
     print(f"y = {weights[0]:.4f}x + {weights[1]:.4f}, exactly as in an undisturbed run (checked)")

@@ -114,6 +114,7 @@ func TestRestartsAreCountedInAll(t *testing.T) {
 	s = shell(t, "-n 1 --max-restarts 2", `echo life $GOCOMM_RESTARTS; exit 6`)
 	assert.Equal(t, 6, s.run())
 	assert.ElementsMatch(t, []string{"[0] life 0", "[0] life 1", "[0] life 2"}, s.stdout.lines())
+	assert.Contains(t, s.stderr.String(), "exited with status 6; no restarts are left (--max-restarts 2)")
 }
 
 func TestFailedRanksChildrenDoNotOutliveIt(t *testing.T) {
@@ -168,4 +169,12 @@ func TestFrozenRankUnderAWrapperIsStopped(t *testing.T) {
 			assert.Regexp(t, `first failure: rank 1 \(pid \d+\) was frozen`, s.lastWords())
 		})
 	}
+}
+
+func TestAFrozenRankWithNoRestartLeftIsNamed(t *testing.T) {
+	t.Parallel()
+	s := shell(t, "-n 3 --max-restarts 1 --keep-going", `[ $GOCOMM_RANK$GOCOMM_RESTARTS = 00 ] && exit 1; exec "$SELF" play elastic 3`).
+		with("SELF="+self, "GOCOMM_FAILURE_TIMEOUT=2s").start().expect(3, "ready")
+	kill(s, 2, syscall.SIGSTOP)
+	s.until("the note", func() bool { return strings.Contains(s.stderr.String(), "is frozen; no restarts are left") })
 }

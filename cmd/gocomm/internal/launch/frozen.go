@@ -31,6 +31,8 @@ func (j *job) heedVerdicts() {
 		p.lost = silence.Quorum || member.State == 'T'
 		if silence.Quorum && !j.stopping && j.restartsLeft > j.beingKilled() {
 			j.killFrozen(p)
+		} else if silence.Quorum && !p.killed {
+			j.noteNoRestart(p, p.String()+" is frozen")
 		}
 	}
 }

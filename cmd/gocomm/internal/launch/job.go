@@ -44,6 +44,7 @@ type process struct {
 	reaped    bool
 	ended     bool // reaped, and nothing in its group is still using its grace period
 	replaced  bool
+	refused   bool // the user has been told that no restart is left for it
 	status    int
 	how       string
 }
@@ -194,6 +195,9 @@ func (j *job) end(p *process) {
 		return
 	}
 	j.failures = append(j.failures, p)
+	if !p.replaced && p.pid != 0 {
+		j.noteNoRestart(p, p.fate())
+	}
 	switch {
 	case j.stopping:
 	case p.replaced:
@@ -206,6 +210,14 @@ func (j *job) end(p *process) {
 	default:
 		j.fatal = p
 		j.stop(time.Now().Add(min(moment, j.Grace)))
+	}
+}
+
+// noteNoRestart explains why survivors may wait for a replacement in vain.
+func (j *job) noteNoRestart(p *process, fate string) {
+	if j.MaxRestarts > 0 && !j.stopping && !p.refused {
+		p.refused = true
+		j.note(p, "%s; no restarts are left (--max-restarts %d)", fate, j.MaxRestarts)
 	}
 }
 
