@@ -16,7 +16,7 @@ import (
 var (
 	faultCount   = flag.Int("faults", 50, "how many faults TestChaos makes on each transport")
 	chaosSeed    = flag.Uint64("seed", 1, "the seed of TestChaos; 0 draws one")
-	chaosTimeout = flag.Duration("failure-timeout", time.Second, "the failure timeout of TestChaos")
+	chaosTimeout = flag.Duration("failure-timeout", generous, "the failure timeout of TestChaos")
 )
 
 const (

@@ -25,8 +25,6 @@ type job struct {
 	ticket  string
 	// blameless is set if the network is at fault, so that any rank may be named.
 	blameless bool
-	// strict is set if the test itself stalls the ranks, so that this excuses nothing.
-	strict bool
 
 	rendezvous *process
 	running    []*process
@@ -36,25 +34,14 @@ type job struct {
 	history    []string
 	steps      int
 	failing    bool
-	starved    bool
 }
 
 // withJob runs a scenario. A rank that the machine starves for the failure timeout
-// is rightly excluded, after which no outcome is certain. If the ranks' own clocks
-// show that this happened, the scenario is void, and runs with twice the timeout.
+// is rightly excluded, so the timeout must be far longer than any such stall.
 func withJob(t *testing.T, timeout time.Duration, scenario func(*job)) {
-	for ; timeout < patience/4; timeout *= 2 {
-		j := &job{timeout: timeout, byPID: map[int]*process{}, inbox: make(chan news, 1<<12), views: map[int64][]core.Peer{}}
-		t.Run(timeout.String(), func(t *testing.T) {
-			j.t = t
-			defer j.stop()
-			scenario(j)
-		})
-		if !j.starved {
-			return
-		}
-	}
-	t.Fatal("the machine starves the ranks at every failure timeout")
+	j := &job{t: t, timeout: timeout, byPID: map[int]*process{}, inbox: make(chan news, 1<<12), views: map[int64][]core.Peer{}}
+	defer j.stop()
+	scenario(j)
 }
 
 func (j *job) stop() {
@@ -265,7 +252,7 @@ func (j *job) fail(format string, arguments ...any) {
 	}
 }
 
-// surprise is a failure that starvation would explain.
+// surprise is a failure that starvation could explain. It says so if the ranks' own clocks show that.
 func (j *job) surprise(format string, arguments ...any) {
 	if j.failing {
 		return
@@ -275,9 +262,8 @@ func (j *job) surprise(format string, arguments ...any) {
 	sound := slices.DeleteFunc(slices.Clone(j.running), func(p *process) bool { return p.harmed != "" })
 	j.measure(sound...)
 	for _, p := range sound {
-		if lost := j.timeLost(p, now); lost >= j.timeout/2 && !j.strict {
-			j.starved = true
-			j.t.Skipf("void, since %v was starved for %v: %s", p, lost, fmt.Sprintf(format, arguments...))
+		if lost := j.timeLost(p, now); lost >= j.timeout/2 {
+			j.t.Logf("%v stalled for %v, with a failure timeout of %v: the machine may be overloaded", p, lost, j.timeout)
 		}
 	}
 	j.failing, j.history = false, history

@@ -17,7 +17,7 @@ const gentleLoop = "loop 10"
 func onHosts(t *testing.T, layout []int, scenario func(j *job, hosts []*host, ranks []*process)) {
 	needNamespaces(t)
 	t.Parallel()
-	withJob(t, 1500*time.Millisecond, func(j *job) {
+	withJob(t, 3*time.Second, func(j *job) {
 		hosts := newHosts(j.t, layout[len(layout)-1]+1)
 		var places []place
 		for _, at := range layout {
@@ -87,9 +87,8 @@ func TestAHostWhosePacketsVanishIsNamed(t *testing.T) {
 		j.work(ranks)
 		lost, survivors := ranks[3:5], without(ranks, ranks[3:5]...)
 		hosts[1].ip("link set dev eth0 down")
-		// Far less than TCP would take to give up.
-		if !j.within(8*j.timeout, func() bool { return every(survivors, func(p *process) bool { return len(p.failures) > 0 }) }) {
-			j.surprise("the silence was not named")
+		if !j.within(j.timeout*3/2, func() bool { return every(survivors, func(p *process) bool { return len(p.failures) > 0 }) }) {
+			j.surprise("the silence was not named within 1.5 times the failure timeout")
 		}
 		j.settle(survivors)
 		j.expectBlame(survivors, core.ErrPeerUnavailable, lost)

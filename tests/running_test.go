@@ -15,6 +15,9 @@ import (
 // relaxed is the failure timeout of the tests that are not about it.
 const relaxed = 5 * time.Second
 
+// generous is that of the tests that wait it out. No stall of a busy machine should come near it.
+const generous = 2 * time.Second
+
 func TestSharedMemoryDoesNotNeedDevShm(t *testing.T) {
 	needNamespaces(t)
 	for _, options := range []string{"size=4k", "ro"} {
@@ -84,7 +87,7 @@ func (j *job) cpuTime(processes []*process) (total time.Duration) {
 }
 
 func TestHeartbeatsGoOnDuringAHugeMessage(t *testing.T) {
-	eachTransport(t, 500*time.Millisecond, func(j *job) {
+	eachTransport(t, generous, func(j *job) {
 		ranks := j.startLocal(3)
 		for start := time.Now(); time.Since(start) < 2*j.timeout; {
 			ranks[0].tell(fmt.Sprint("send 1 ", 1<<31+8, " 0"))
@@ -116,9 +119,9 @@ func TestPastTheBudgetTheLogNamesThePeer(t *testing.T) {
 }
 
 func TestAJobThatIsStoppedAndContinuedLosesNobody(t *testing.T) {
-	eachTransport(t, time.Second, func(j *job) {
+	eachTransport(t, generous, func(j *job) {
 		j.meetAt(loopback, 8)
-		j.group, j.strict = j.rendezvous.pid(), true
+		j.group = j.rendezvous.pid()
 		var ranks []*process
 		for slot := range 8 {
 			ranks = append(ranks, j.spawnRank(loopback, slot))
@@ -137,7 +140,7 @@ func TestAJobThatIsStoppedAndContinuedLosesNobody(t *testing.T) {
 }
 
 func TestBusyProcessesCauseNoFalseDeath(t *testing.T) {
-	withJob(t, time.Second, func(j *job) {
+	withJob(t, generous, func(j *job) {
 		ranks := j.startLocal(8)
 		tell(ranks, "loop 0")
 		for range 4 * runtime.NumCPU() {
@@ -156,7 +159,7 @@ func TestRunningOutOfDescriptorsNamesTheLimit(t *testing.T) {
 		t.Run(when, func(t *testing.T) {
 			t.Parallel()
 			for spare, enough := 0, false; !enough && !t.Failed(); spare += 1 + spare/4 {
-				withJob(t, time.Second, func(j *job) {
+				withJob(t, generous, func(j *job) {
 					j.t.Logf("%d to spare", spare)
 					j.meetAt(loopback, 3)
 					ranks := []*process{j.spawnRank(loopback, 0), j.spawnRank(loopback, 1), j.spawnRank(loopback, 2)}
