@@ -13,9 +13,18 @@ int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
 
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*start)(void *), void *argument) {
   static unsigned long started;
-  int slack = __atomic_add_fetch(&started, 1, __ATOMIC_RELAXED) == MONITOR_THREAD ? prctl(PR_GET_TIMERSLACK) : 0;
-  if (slack > 0) prctl(PR_SET_TIMERSLACK, (unsigned long)MONITOR_SLACK_NS);
-  int result = __real_pthread_create(thread, attributes, start, argument);
-  if (slack > 0) prctl(PR_SET_TIMERSLACK, (unsigned long)slack);
+  static int usual; /* the slack of the threads before the monitor, which the ones that it starts get back */
+  const int own = prctl(PR_GET_TIMERSLACK);
+  int wanted = own;
+  if (__atomic_add_fetch(&started, 1, __ATOMIC_RELAXED) == MONITOR_THREAD) {
+    usual = own;
+    wanted = MONITOR_SLACK_NS;
+  } else if (own == MONITOR_SLACK_NS) {
+    wanted = usual;
+  }
+  const int change = own > 0 && wanted > 0 && wanted != own;
+  if (change) prctl(PR_SET_TIMERSLACK, (unsigned long)wanted);
+  const int result = __real_pthread_create(thread, attributes, start, argument);
+  if (change) prctl(PR_SET_TIMERSLACK, (unsigned long)own);
   return result;
 }

@@ -11,7 +11,8 @@ static const char *const names[KINDS] = {
     "allgather", "allgatherv", "reduce_scatter", "reduce_scatterv", "alltoall", "alltoallv"};
 
 /* Whole numbers keep sums exact in any order. The prime period shows a misplaced chunk. */
-static float input(int rank, size_t i) { return (float)(1 + i % 1021 + (size_t)rank); }
+static size_t salt;
+static float input(int rank, size_t i) { return (float)(1 + salt + i % 1021 + (size_t)rank); }
 
 static float sum(size_t i) { return (float)world_size * input(0, i) + (float)(world_size * (world_size - 1) / 2); }
 
@@ -31,9 +32,10 @@ static size_t offset(const call_t *c, int viewer, int rank) {
   return total;
 }
 
+static size_t room; /* in each buffer */
+
 /* Allocates the buffers at their first use and keeps them, as a program would. */
 static void prepare(call_t *c, const char *text) {
-  static size_t room;
   const char *colon = strchr(text, ':');
   size_t length = colon ? (size_t)(colon - text) : 0;
   for (c->kind = SEND; strlen(names[c->kind]) != length || strncmp(names[c->kind], text, length);)
@@ -125,6 +127,11 @@ static double measure(const call_t *c, double seconds) {
     /* A batch that was held up must not leave the others too short to time. */
     if (taken > 1 && growth > 4) taken = 0;
   }
+  check(c);
+  /* Old data must not pass for new, so one more call gets other inputs. */
+  salt = (salt + 1) % 64;
+  for (size_t i = 0; i < room; i++) c->send[i] = input(my_rank, i);
+  batch(c, 1);
   check(c);
   qsort(times, SAMPLES, sizeof *times, ascending);
   return times[SAMPLES / 2] / (c->kind == SEND ? 2 : 1);

@@ -56,7 +56,9 @@ func (e *Engine) ring(now time.Duration) {
 	if !e.anyAlarm(now) {
 		return
 	}
-	e.sweep() // A rank that was frozen must see what came meanwhile.
+	// A rank that was frozen must see what came meanwhile. And one that other traffic
+	// keeps from ever being idle must still take in what a peer is stuck on.
+	e.drain()
 	for _, op := range e.pending.snapshot() {
 		if !op.done && now >= op.alarm {
 			e.attend(op, now)

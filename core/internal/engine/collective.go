@@ -49,16 +49,20 @@ func (e *Engine) advance(op *Op) {
 		}
 	}
 	for steps := op.plan.Steps; !op.done; {
-		e.endRound(op)
-		if op.step == len(steps) {
-			g.passed = g.current
-			e.dequeue(op)
-			e.finish(op, nil)
-			return
+		if op.copied == 0 {
+			if e.endRound(op); op.step == len(steps) {
+				g.passed = g.current
+				e.dequeue(op)
+				e.finish(op, nil)
+				return
+			}
+			op.left = 1 // so that the round cannot end before all of it has started
 		}
-		op.left = 1 // so that the round cannot end before all of it has started
 		for wait := false; !wait && !op.done && op.step < len(steps); {
 			step := &steps[op.step]
+			if step.Action == schedule.Copy && !e.copyPiece(op, step) {
+				return
+			}
 			op.step++
 			wait = step.Wait
 			e.perform(op, step)
@@ -67,6 +71,25 @@ func (e *Engine) advance(op *Op) {
 			return
 		}
 	}
+}
+
+// copyPiece reports whether a copy is done. A large one takes turns with the
+// links, the clock and other threads.
+func (e *Engine) copyPiece(op *Op, s *schedule.Step) bool {
+	const most = 1 << 20
+	end := min(op.copied+most, s.Size)
+	e.moved += uint64(copy(op.memory(s.Dst, s.Size)[op.copied:end], op.memory(s.Src, s.Size)[op.copied:end]))
+	if op.copied = end % max(s.Size, 1); op.copied > 0 {
+		e.copying = append(e.copying, op)
+	}
+	return op.copied == 0
+}
+
+func (e *Engine) resumeCopies() (some bool) {
+	some = len(e.copying) > 0
+	e.runnable, e.copying = append(e.runnable, e.copying...), e.copying[:0]
+	e.run()
+	return some
 }
 
 // dequeue takes a collective out of its group's line, and lets the next one run.
@@ -107,8 +130,7 @@ func (e *Engine) perform(op *Op, s *schedule.Step) {
 		e.expect(op, s, nil)
 	case schedule.RecvReduce:
 		e.expect(op, s, op.memory(s.Src, s.Size))
-	case schedule.Copy:
-		copy(op.memory(s.Dst, s.Size), op.memory(s.Src, s.Size))
+	case schedule.Copy: // copyPiece has done it.
 	case schedule.Reduce:
 		op.kernel(address(op.memory(s.Dst, s.Size)), address(op.memory(s.Src, s.Size)), address(op.memory(s.Other, s.Size)), s.Size)
 	case schedule.Divide:
@@ -195,11 +217,13 @@ func (e *Engine) routeCollective(p *peer, g *Group) bool {
 		e.hoarders = append(e.hoarders, p)
 	}
 	p.early.push(p.target)
+	p.hoarded += cap(p.target.data) + messageOverhead
 	return true
 }
 
 func (e *Engine) removeEarly(t *transfer) {
 	p := t.peer
+	p.hoarded -= cap(t.data) + messageOverhead
 	if p.early.remove(t); p.early.first != nil {
 		return
 	}

@@ -68,7 +68,9 @@ type Engine struct {
 	hoarders   []*peer // those with early messages of collectives
 
 	pending  opList
-	runnable []*Op // collectives whose round has ended
+	runnable []*Op  // collectives whose round has ended
+	copying  []*Op  // collectives that are part of the way through a large copy
+	moved    uint64 // counts bytes
 	spareOps []*Op
 	spares   []*transfer
 	stash    stash

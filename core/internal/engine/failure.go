@@ -121,7 +121,8 @@ func (e *Engine) fail(op *Op, cause *status.Error) {
 	}
 	e.endRound(op)
 	if op.kind == Collective {
-		e.runnable = slices.DeleteFunc(e.runnable, func(other *Op) bool { return other == op })
+		same := func(other *Op) bool { return other == op }
+		e.runnable, e.copying = slices.DeleteFunc(e.runnable, same), slices.DeleteFunc(e.copying, same)
 		e.dequeue(op)
 	}
 	g := op.group

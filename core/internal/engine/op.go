@@ -43,6 +43,7 @@ type use struct {
 	input, output []byte
 
 	step      int // the next of its plan
+	copied    int // how much of that step is done, if it is a large copy
 	proddedAt int // its step when it last told its peers that it waits
 	left      int // transfers of this round that have not ended
 

@@ -37,6 +37,7 @@ type peer struct {
 	expected transferQueue // receives of collectives that have matched nothing
 	early    transferQueue // messages of collectives that have matched nothing
 	stashed  int           // its share of the stash
+	hoarded  int           // the part of that in early
 }
 
 // transfer is one message on its way, or a place for one.

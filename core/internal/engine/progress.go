@@ -1,16 +1,20 @@
 package engine
 
-// sweepRounds and startRounds bound the work that is done on the side, so that a
-// flood from a peer cannot hold a caller that has something else to do.
+// These bound the work that is done on the side, for each link, so that a flood or
+// a huge message cannot hold a caller that has something else to do.
 const (
 	sweepRounds = 1024
 	startRounds = 32
+	sideBytes   = 2 << 20
 )
 
 // progress gives each link that an operation involves one turn, and reports
 // whether anything moved. Other links are left alone: a message that comes a
 // moment before its receive then stays in the link, and is never copied twice.
 func (e *Engine) progress() (moved bool) {
+	if len(e.copying) > 0 {
+		moved = e.resumeCopies()
+	}
 	for i := 0; i < len(e.active); i++ {
 		p := e.active[i]
 		if p.wants == 0 && !p.hasOutput() {
@@ -45,16 +49,16 @@ func (e *Engine) pump(p *peer, read bool) (moved bool) {
 
 // poll makes progress while it can without waiting, for a bounded time.
 func (e *Engine) poll(op *Op, rounds int) {
-	for ; rounds > 0 && !op.done && e.progress(); rounds-- {
+	for before := e.moved; rounds > 0 && e.moved-before < sideBytes && !op.done && e.progress(); rounds-- {
 	}
 }
 
-// sweep serves every link until nothing more moves, and reports whether anything did.
+// sweep serves every link while anything moves, within bounds, and reports whether anything did.
 func (e *Engine) sweep() (moved bool) {
 	if e.closed != nil {
 		return false
 	}
-	e.run()
+	moved = e.resumeCopies()
 	for _, event := range e.poller.events() {
 		if event.Fd != bellRank {
 			e.peers[event.Fd].link.Wake()
@@ -63,7 +67,7 @@ func (e *Engine) sweep() (moved bool) {
 		}
 	}
 	for _, p := range e.linked {
-		for rounds := sweepRounds; rounds > 0 && e.pump(p, true); rounds-- {
+		for rounds, before := sweepRounds, e.moved; rounds > 0 && e.moved-before < sideBytes && e.pump(p, true); rounds-- {
 			moved = true
 		}
 	}
@@ -81,7 +85,7 @@ func (e *Engine) drain() (moved bool) {
 
 // arm prepares every link for a sleep, and reports whether there is still nothing to do.
 func (e *Engine) arm() (quiet bool) {
-	quiet = true
+	quiet = len(e.copying) == 0
 	for _, p := range e.linked {
 		events, ready := p.link.Arm(!p.unrouted, p.hasOutput())
 		if err := e.poller.watch(p, events); err != nil {

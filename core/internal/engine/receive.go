@@ -31,6 +31,7 @@ func (e *Engine) receive(p *peer) (moved bool) {
 	t := p.target
 	if p.left > 0 {
 		n := e.take(p, t)
+		e.moved += uint64(n)
 		if p.left -= n; n == 0 {
 			return e.checkLink(p) || moved
 		}

@@ -13,7 +13,7 @@ const (
 	// Budget bounds the memory for what arrives unasked. Past it, senders wait.
 	Budget = 256 << 20
 	// peerShare may be used by each peer even past the budget, so that a flood from
-	// one rank cannot stop another, and collectives can always finish.
+	// one rank cannot stop another. Its early messages of collectives may use as much again.
 	peerShare = 2 << 20
 	// pullBudget leaves room for small messages after large ones have been pulled in.
 	pullBudget = Budget * 3 / 4
@@ -65,24 +65,27 @@ func (s *stash) count(p *peer, bytes int) {
 // stashFrame makes a place for the eager part of the message that p's frame
 // opens, if there is room, and sets p.target to it.
 func (e *Engine) stashFrame(p *peer) bool {
-	// What a rank sent before it left is bounded by its link.
-	if p.gone == nil {
-		// A collective's message is best left in the link, which saves a copy, unless
-		// something that is wanted may lie behind it. Its sender may count on it being
-		// taken, so an idle rank does take some: but a root cannot run ahead without end.
-		if p.frame.Kind == frameCollective && !e.needsMore(p) && (!e.idle || p.stashed >= peerShare) {
+	switch {
+	case p.gone != nil: // What it sent before it left is bounded by its link.
+	case p.frame.Kind == frameCollective && !e.needsMore(p):
+		// It is best left in the link, which saves a copy. But its sender may count
+		// on it being taken, though a root must not run ahead without end.
+		if p.hoarded >= peerShare || !e.idle && !p.blocksRound() {
 			return false
 		}
-		if p.stashed >= peerShare && e.stash.used >= Budget {
-			e.warnFull(p)
-			return false
-		}
+	case p.stashed >= peerShare && e.stash.used >= Budget:
+		e.warnFull(p)
+		return false
 	}
 	p.target = e.newTransfer(nil, p)
 	p.target.header = p.frame
 	p.target.data = e.stash.get(p, min(int(p.frame.Length), eagerSize))
 	return true
 }
+
+// blocksRound reports whether an operation waits for nothing but room, to p among
+// others. p may then be waiting for room in the same way.
+func (p *peer) blocksRound() bool { return p.sends.first != nil && p.sends.first.op.onlySends() }
 
 // needsMore reports whether an operation waits for some frame from p.
 func (e *Engine) needsMore(p *peer) bool {

@@ -67,6 +67,7 @@ func (e *Engine) transmit(p *peer) (moved bool) {
 		t.number, t.op.begun = p.opened, true
 	}
 	t.moved += size
+	e.moved += uint64(size)
 	if p.flushing = !p.link.Flush(); !p.flushing {
 		e.flushed(p)
 	}

@@ -8,7 +8,7 @@ const (
 	// Large data moves in segments, which are still in cache when they are
 	// passed on. One fits in a shared-memory ring with room to spare.
 	sharedSegment  = 128 << 10
-	networkSegment = 256 << 10
+	networkSegment = 256 << 10 // where no two ranks share a host
 	// Segments grow once a plan would pass about this many messages.
 	maxMessages = 8192
 
@@ -47,7 +47,7 @@ const (
 // given number of messages.
 func (l *Layout) segment(size, messages int) int {
 	least := networkSegment
-	if l.hosts == 1 {
+	if l.hosts < l.size {
 		least = sharedSegment
 	}
 	if size <= least {

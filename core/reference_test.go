@@ -1,0 +1,220 @@
+package core_test
+
+import (
+	"bytes"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"gocomm/core"
+	"gocomm/core/internal/reduce"
+)
+
+var collectiveNames = []string{
+	"broadcast", "reduce", "allreduce", "gather", "gatherv", "scatter", "scatterv", "allgather", "allgatherv",
+	"reduce_scatter", "reduce_scatterv", "alltoall", "alltoallv",
+}
+
+// shape is one collective call, as every rank sees it.
+type shape struct {
+	name       string
+	size, root int
+	dtype      core.DType
+	op         core.Op
+	count      func(from, to int) int // for all but alltoallv, only to matters
+}
+
+func (s shape) counts(from int) (counts []int) {
+	for to := range s.size {
+		counts = append(counts, s.count(from, to))
+	}
+	return counts
+}
+
+func (s shape) call(rank int, send, recv []byte) core.Call {
+	n, counts := s.count(0, 0), s.counts(rank)
+	var recvCounts []int
+	for from := range s.size {
+		recvCounts = append(recvCounts, s.count(from, rank))
+	}
+	return map[string]core.Call{
+		"broadcast":       core.Broadcast(recv, n, s.dtype, s.root),
+		"reduce":          core.Reduce(send, recv, n, s.dtype, s.op, s.root),
+		"allreduce":       core.Allreduce(send, recv, n, s.dtype, s.op),
+		"gather":          core.Gather(send, recv, n, s.dtype, s.root),
+		"gatherv":         core.Gatherv(send, recv, counts, s.dtype, s.root),
+		"scatter":         core.Scatter(send, recv, n, s.dtype, s.root),
+		"scatterv":        core.Scatterv(send, recv, counts, s.dtype, s.root),
+		"allgather":       core.Allgather(send, recv, n, s.dtype),
+		"allgatherv":      core.Allgatherv(send, recv, counts, s.dtype),
+		"reduce_scatter":  core.ReduceScatter(send, recv, n, s.dtype, s.op),
+		"reduce_scatterv": core.ReduceScatterv(send, recv, counts, s.dtype, s.op),
+		"alltoall":        core.Alltoall(send, recv, n, s.dtype),
+		"alltoallv":       core.Alltoallv(send, recv, counts, recvCounts, s.dtype),
+		"barrier":         core.Barrier(),
+		"split":           core.Split(0, 0),
+	}[s.name]
+}
+
+// block is where the block for rank to lies in rank from's larger buffer.
+func (s shape) block(from, to int) (start, end int) {
+	for _, count := range s.counts(from)[:to] {
+		start += count * s.dtype.Size()
+	}
+	return start, start + s.count(from, to)*s.dtype.Size()
+}
+
+func (s shape) family() string { return strings.TrimSuffix(s.name, "v") }
+
+func (s shape) inputSize(rank int) int {
+	switch s.family() {
+	case "scatter", "reduce_scatter", "alltoall":
+		_, end := s.block(rank, s.size-1)
+		return end
+	}
+	return s.count(rank, rank) * s.dtype.Size()
+}
+
+// expected is the plain reference. It is nil where a rank gets nothing.
+func (s shape) expected(rank int, inputs [][]byte) []byte {
+	start, end := s.block(rank, rank)
+	switch family := s.family(); {
+	case family == "broadcast":
+		return inputs[s.root]
+	case family == "scatter":
+		return inputs[s.root][start:end]
+	case family == "reduce_scatter":
+		return s.fold(inputs)[start:end]
+	case family == "allreduce", family == "reduce" && rank == s.root:
+		return s.fold(inputs)
+	case family == "allgather", family == "gather" && rank == s.root:
+		return slices.Concat(inputs...)
+	case family == "alltoall":
+		var blocks [][]byte
+		for from, input := range inputs {
+			start, end := s.block(from, rank)
+			blocks = append(blocks, input[start:end])
+		}
+		return slices.Concat(blocks...)
+	}
+	return nil
+}
+
+// fold combines the inputs in rank order. Package reduce checks the kernels themselves.
+func (s shape) fold(inputs [][]byte) []byte {
+	result := bytes.Clone(inputs[0])
+	at := func(b []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(b)) }
+	for _, input := range inputs[1:] {
+		reduce.For(s.dtype, s.op)(at(result), at(result), at(input), len(result))
+	}
+	if s.op == core.Avg {
+		reduce.Divide(s.dtype, result, s.size)
+	}
+	return result
+}
+
+// input draws any integers, or floats among ±1 and 2, which combine exactly in every order.
+func (s shape) input(random *rand.Rand, size int) []byte {
+	floats := map[core.DType][]uint64{
+		core.Float16:  {0x3c00, 0xbc00, 0x4000},
+		core.BFloat16: {0x3f80, 0xbf80, 0x4000},
+		core.Float32:  {0x3f800000, 0xbf800000, 0x40000000},
+		core.Float64:  {math.Float64bits(1), math.Float64bits(-1), math.Float64bits(2)},
+	}[s.dtype]
+	b, filled := make([]byte, size), 0
+	for range 1021 { // a prime, so that the repeats line up with no segment
+		value := []uint64{random.Uint64()}
+		if floats != nil {
+			value[0] = floats[value[0]%3]
+		}
+		filled += copy(b[filled:], bytesOf(value)[:s.dtype.Size()])
+	}
+	for ; filled < size; filled *= 2 {
+		copy(b[filled:], b[:filled])
+	}
+	return b
+}
+
+func randomShape(random *rand.Rand, name string, size int) shape {
+	s := shape{name: name, size: size, root: random.IntN(size), dtype: core.DType(random.IntN(12))}
+	for s.op = core.Op(random.IntN(8)); reduce.Check(s.dtype, s.op) != nil; {
+		s.op = core.Op(random.IntN(8))
+	}
+	most := 1 << random.IntN(22) / s.dtype.Size()
+	if s.family() != "broadcast" && s.family() != "reduce" && s.family() != "allreduce" {
+		most /= (size + 1) / 2
+	}
+	table := make([]int, size*size)
+	for i := range table {
+		table[i] = random.IntN(most + 1)
+	}
+	symmetric := random.IntN(2) == 0
+	s.count = func(from, to int) int {
+		switch {
+		case name == "alltoallv" && symmetric:
+			return table[min(from, to)*size+max(from, to)]
+		case name == "alltoallv":
+			return table[from*size+to]
+		case name != s.family():
+			return table[to]
+		}
+		return table[0]
+	}
+	return s
+}
+
+// guarded returns a misaligned buffer, and a check that the bytes around it are intact.
+func guarded(random *rand.Rand, size int) (buffer []byte, intact func() bool) {
+	before := 8 + random.IntN(8)
+	whole := bytes.Repeat([]byte{0xa5}, before+size+8)
+	return whole[before : before+size], func() bool {
+		return bytes.Count(whole[:before], []byte{0xa5})+bytes.Count(whole[before+size:], []byte{0xa5}) == before+8
+	}
+}
+
+// run makes one rank's call, in place or not, and checks it.
+func (s shape) run(c *core.Comm, random *rand.Rand, inputs [][]byte) error {
+	rank := c.Rank()
+	input, want := inputs[rank], s.expected(rank, inputs)
+	send, sendIntact := guarded(random, len(input))
+	recv, recvIntact := guarded(random, len(want))
+	in, out := send, recv
+	inPlace := s.name == "broadcast" || random.IntN(2) == 0
+	for peer := range s.size {
+		inPlace = inPlace && (s.name != "alltoallv" || s.count(rank, peer) == s.count(peer, rank))
+	}
+	if inPlace {
+		_, whole := s.block(rank, s.size-1)
+		start, end := s.block(rank, rank)
+		recv, recvIntact = guarded(random, whole)
+		send, in, out = recv, recv[:len(input)], recv[:len(want)]
+		switch s.family() {
+		case "gather", "allgather":
+			in = recv[start:end]
+		case "scatter", "reduce_scatter":
+			out = recv[start:end]
+		}
+	}
+	copy(in, input)
+	var err error
+	if call := s.call(rank, send, recv); random.IntN(2) == 0 {
+		err = do(c, call)
+	} else {
+		var request core.Request
+		if request, err = c.Start(ctx, call); err == nil {
+			err = wait(request)
+		}
+	}
+	switch {
+	case err != nil:
+		return err
+	case !bytes.Equal(out, want):
+		return fmt.Errorf("wrong result (in place: %v)", inPlace)
+	case !sendIntact() || !recvIntact() || !inPlace && !bytes.Equal(in, input):
+		return fmt.Errorf("wrote outside its output (in place: %v)", inPlace)
+	}
+	return nil
+}
