@@ -14,6 +14,7 @@ import (
 	"gocomm/core/internal/mesh"
 	"gocomm/core/internal/roster"
 	"gocomm/core/internal/schedule"
+	"gocomm/core/internal/tasks"
 	"gocomm/internal/link"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
@@ -104,14 +105,32 @@ func (ep *epoch) layout(members []*wire.Member) *schedule.Layout {
 
 // close fails all that is pending, and frees the links.
 func (ep *epoch) close(reason *status.Error, linger time.Duration) {
+	ep.closeControl(reason)
+	ep.engine.Close(reason, linger)
+}
+
+func (ep *epoch) closeControl(reason *status.Error) {
 	ep.update(func() {
 		if ep.closed == nil {
 			ep.closed = reason
 		}
 	})
-	ep.engine.Close(reason, linger)
 	ep.keys.Forget()
 	ep.cancel()
+}
+
+// retireAfter keeps the unmapping of a replaced epoch's links out of the way of
+// the next one's first calls.
+const retireAfter = 10 * time.Millisecond
+
+func (ep *epoch) retire() {
+	reason := status.Errorf(status.Aborted, "epoch %d has been replaced by a reform", ep.view.GetEpoch())
+	ep.closeControl(reason)
+	ep.engine.Break(0, reason, 0, true)
+	ep.node.tasks.Go(func() {
+		tasks.Sleep(ep.node.tasks.Context(), retireAfter)
+		ep.engine.Close(reason, 0)
+	})
 }
 
 // contacts lists living members for a joiner to ask, this one first.

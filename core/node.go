@@ -177,7 +177,7 @@ func (o *observer) Installed(view *wire.View) {
 	n.mu.Unlock()
 	n.client.Attach(view, ep.rank)
 	if old != nil {
-		old.close(status.Errorf(status.Aborted, "epoch %d has been replaced by a reform", old.view.GetEpoch()), 0)
+		old.retire()
 	}
 }
 

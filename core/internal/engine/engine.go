@@ -172,6 +172,15 @@ func (e *Engine) Transport(rank int) link.Kinds {
 	return 0
 }
 
+// Exchanging reports whether a collective waits both to send to a rank and to
+// receive from it. That rank will then ask for the link too.
+func (e *Engine) Exchanging(rank int) bool {
+	e.enter()
+	defer e.leave()
+	p := e.peers[rank]
+	return p != nil && p.sends.first != nil && p.expected.first != nil
+}
+
 // Close fails what is pending and what comes later with err, and frees
 // everything. Finished sends get up to linger to leave this host.
 func (e *Engine) Close(err *status.Error, linger time.Duration) {

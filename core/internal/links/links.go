@@ -12,6 +12,7 @@ import (
 
 	"gocomm/core/internal/endpoint"
 	"gocomm/core/internal/engine"
+	"gocomm/core/internal/tasks"
 	"gocomm/internal/handshake"
 	"gocomm/internal/link"
 	"gocomm/internal/settings"
@@ -84,9 +85,17 @@ type Maker struct {
 	states map[int]state
 }
 
+// headStart lets the lower of two ranks that need each other dial alone, which halves the work.
+const headStart = 5 * time.Millisecond
+
 // Connect gives the engine a link to a rank, or tells it why there is none.
 func (m *Maker) Connect(ctx context.Context, rank int) {
 	view := m.Engine.View
+	if rank < m.Engine.Rank && m.Engine.Exchanging(rank) {
+		if tasks.Sleep(ctx, headStart); m.Engine.Transport(rank) != 0 {
+			return
+		}
+	}
 	kind, err := Choose(view, m.Engine.Rank, rank)
 	if err == nil {
 		err = m.dial(ctx, rank, kind)
