@@ -103,7 +103,8 @@ def shm(bench: Bench) -> Findings:
     }
     if copies := [("memcpy", size) for call, size in cases if call == "send"]:
         jobs["memcpy"] = Job(data(bench, "socket", copies, share=0.25))
-    medians = bench.compare(jobs)
+    # These times depend most on where a virtual machine's cores lie, which keeps changing.
+    medians = bench.compare(jobs, rounds=3 * bench.rounds)
     if copies:
         medians["memcpy"] = {key(("send", c[1])): medians["memcpy"][key(c)] for c in copies}
     ratios = against(medians, cases, "Open MPI", "MPICH")
