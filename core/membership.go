@@ -79,7 +79,8 @@ func (c *Comm) awaitEvent(ctx context.Context, patient bool) (roster.Event, erro
 
 // orEnded puts the reason why the node ended, such as a leave, in place of the roster's "closed".
 func (c *Comm) orEnded(err error) error {
-	if ended := c.node.ended.Load(); errors.Is(err, status.Cancelled) && ended != nil && ended != errFinalized {
+	if ended := c.node.ended.Load(); err != nil && ended != nil && ended != errFinalized &&
+		(errors.Is(err, status.Cancelled) || ended.Code == status.Internal) {
 		return ended
 	}
 	return err

@@ -119,7 +119,8 @@ func (e *Endpoint) dial(ctx context.Context, network, address string, purpose ha
 			return nil, plain(ctx, err)
 		}
 		stop := context.AfterFunc(ctx, conn.close)
-		if conn.LocalAddr().String() == conn.RemoteAddr().String() {
+		// The remote address is nil if the connection has been reset already.
+		if fmt.Sprint(conn.LocalAddr()) == fmt.Sprint(conn.RemoteAddr()) {
 			err = syscall.ECONNREFUSED // TCP lets a dial to a free local port meet itself.
 		} else {
 			err = handshake.Dial(conn, &e.Credentials, e.Self, purpose, wanted)
