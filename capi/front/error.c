@@ -43,6 +43,13 @@ gocomm_status_t fail(gocomm_status_t status, const char *format, ...) {
   return keep_error((gocomm_error_t){status, -1, message});
 }
 
+gocomm_status_t fail_forked(void) {
+  last_error = (gocomm_error_t){GOCOMM_ERR_FORKED, -1,
+                                "this process was forked after its parent had used gocomm: "
+                                "fork before the first call, or start the child with exec or spawn"};
+  return last_error.status;
+}
+
 const gocomm_error_t *gocomm_last_error(void) { return &last_error; }
 
 const char *gocomm_status_name(gocomm_status_t status) {

@@ -26,4 +26,7 @@ gocomm_status_t fail(gocomm_status_t status, const char *format, ...) __attribut
 
 #pragma GCC visibility pop
 
+/* It allocates nothing: another thread may have held the allocator's lock at the fork. */
+gocomm_status_t fail_forked(void);
+
 #endif

@@ -139,9 +139,7 @@ static gocomm_status_t admit(bool may_load) {
 }
 
 gocomm_status_t admit_thread(void) {
-  if (forked)
-    return fail(GOCOMM_ERR_FORKED, "this process was forked after its parent had used gocomm: "
-                                   "fork before the first call, or start the child with exec or spawn");
+  if (forked) return fail_forked();
   return admit(true);
 }
 

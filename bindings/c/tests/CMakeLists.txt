@@ -39,7 +39,10 @@ foreach(program arguments collectives fork host keys membership messages request
   file(STRINGS ${program}.c cases REGEX "^(DATA_)?CASE\\(")
   foreach(line IN LISTS cases)
     string(REGEX REPLACE "^[A-Z_]+\\(([a-z0-9_]+),.*" "\\1" case "${line}")
-    if(line MATCHES "^DATA_")
+    if(SANITIZE AND case STREQUAL "racing_with_first_use")
+      # ASan's allocator deadlocks in a child that was forked while another thread was inside it.
+      continue()
+    elseif(line MATCHES "^DATA_")
       foreach(transport shm tcp)
         gocomm_test(${program}.${case}.${transport} GOCOMM_TRANSPORTS=${transport} ${program} ${case})
       endforeach()
