@@ -24,9 +24,9 @@ void admit_thread_if_loaded(void);
 gocomm_status_t keep_error(gocomm_error_t error);
 gocomm_status_t fail(gocomm_status_t status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-#pragma GCC visibility pop
-
 /* It allocates nothing: another thread may have held the allocator's lock at the fork. */
 gocomm_status_t fail_forked(void);
+
+#pragma GCC visibility pop
 
 #endif
