@@ -57,7 +57,8 @@ func connectTCP(ctx context.Context, ip netip.Addr, port int) (*Conn, error) {
 	file := os.NewFile(uintptr(fd), "tcp")
 	closeFile := fds.Track(file)
 	defer closeFile()
-	defer context.AfterFunc(ctx, closeFile)()
+	stop := context.AfterFunc(ctx, closeFile)
+	defer stop()
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return nil, err
@@ -71,6 +72,9 @@ func connectTCP(ctx context.Context, ip netip.Addr, port int) (*Conn, error) {
 	}
 	if err != nil && !errors.Is(err, unix.EISCONN) {
 		return nil, err
+	}
+	if !stop() { // FileConn takes the bare number, which a close would give to someone else.
+		return nil, ctx.Err()
 	}
 	conn, err := net.FileConn(file)
 	if err != nil {

@@ -34,3 +34,20 @@ func TestDialingAPeerThatResetsAtOnceIsAnError(t *testing.T) {
 		require.ErrorContains(t, err, listener.Addr().String())
 	}
 }
+
+// The race detector fails this if a cancel can close a socket that is being handed on.
+func TestACancelAtAnyMomentOfAConnectIsSafe(t *testing.T) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(t, err)
+	defer func() { _ = listener.Close() }()
+	for delay := range 100 {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Duration(delay)*time.Microsecond)
+		conn, err := connect(ctx, "tcp", listener.Addr().String())
+		if err == nil {
+			require.NoError(t, conn.Close())
+		} else {
+			require.Error(t, ctx.Err(), "it failed by itself: %v", err)
+		}
+		cancel()
+	}
+}
