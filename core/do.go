@@ -76,10 +76,11 @@ func (c *Comm) survived(value any, err *error) {
 }
 
 func (c *Comm) conclude(result engine.Result, err *status.Error) (Result, error) {
+	found := Result{Source: result.Source, Tag: result.Tag, Size: result.Size}
 	if err != nil {
-		return Result{Source: result.Source, Tag: result.Tag, Size: result.Size}, c.explain(result.Number, err)
+		return found, c.explain(result.Number, err)
 	}
-	return Result{Source: result.Source, Tag: result.Tag, Size: result.Size}, nil
+	return found, nil
 }
 
 // explain completes an error of the engine with what only the control plane knows.

@@ -22,7 +22,7 @@ func (n *node) accept(conn *endpoint.Conn, from handshake.Party, purpose handsha
 	}
 	ctx := n.tasks.Context()
 	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	defer conn.CloseWith(ctx)()
 	switch purpose {
 	case handshake.Data:
 		offer := &wire.LinkOffer{}

@@ -118,7 +118,7 @@ func (e *Endpoint) dial(ctx context.Context, network, address string, purpose ha
 		if err != nil {
 			return nil, plain(ctx, err)
 		}
-		stop := context.AfterFunc(ctx, conn.close)
+		stop := conn.CloseWith(ctx)
 		// The remote address is nil if the connection has been reset already.
 		if fmt.Sprint(conn.LocalAddr()) == fmt.Sprint(conn.RemoteAddr()) {
 			err = syscall.ECONNREFUSED // TCP lets a dial to a free local port meet itself.

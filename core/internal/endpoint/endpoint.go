@@ -5,6 +5,7 @@ package endpoint
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -47,6 +48,11 @@ func track(conn net.Conn) *Conn {
 func (c *Conn) Close() error {
 	c.close()
 	return nil
+}
+
+// CloseWith closes the connection when ctx ends, unless stop is called first.
+func (c *Conn) CloseWith(ctx context.Context) (stop func() bool) {
+	return context.AfterFunc(ctx, c.close)
 }
 
 // Unix returns the connection if it is a local socket, else nil.

@@ -136,7 +136,7 @@ func (m *Maker) dial(ctx context.Context, rank int, kind link.Kinds) (err error)
 }
 
 func (m *Maker) offer(ctx context.Context, conn *endpoint.Conn, rank int, kind link.Kinds) error {
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	defer conn.CloseWith(ctx)()
 	defer func() { _ = conn.Close() }()
 	if !m.change(rank, offering, func(s state) bool { return s == unlinked }) {
 		return nil

@@ -114,7 +114,7 @@ var errClosed = errors.New("this process has left the job")
 func (m *Mesh) Accept(conn *endpoint.Conn, from handshake.Party) {
 	// A dialer that tried several addresses closes all but one. The one that it
 	// keeps opens with an empty frame, and only then is its end news.
-	stop := context.AfterFunc(m.endpoint.Tasks.Context(), func() { _ = conn.Close() })
+	stop := conn.CloseWith(m.endpoint.Tasks.Context())
 	err := wire.Read(conn, &wire.Envelope{})
 	stop()
 	// If the peer's other connection has just ended, this one may still hold messages.

@@ -152,7 +152,7 @@ func (c *Client) connect(ctx context.Context, addresses []string) (*visit, error
 
 func (c *Client) listen(v *visit) {
 	ctx := c.Endpoint.Tasks.Context()
-	stop := context.AfterFunc(ctx, func() { _ = v.conn.Close() })
+	stop := v.conn.CloseWith(ctx)
 	for reader := bufio.NewReader(v.conn); ; {
 		reply := &wire.Reply{}
 		if wire.Read(reader, reply) != nil {
@@ -311,7 +311,7 @@ func Inquire(ctx context.Context, e *endpoint.Endpoint, addresses []string) (*wi
 		return nil, err
 	}
 	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	defer conn.CloseWith(ctx)()
 	reply := &wire.Reply{}
 	if err = wire.Write(conn, &wire.Visit{Body: &wire.Visit_Inquire{Inquire: true}}); err == nil {
 		err = wire.Read(conn, reply)

@@ -6,7 +6,6 @@ package rendezvous
 
 import (
 	"bufio"
-	"context"
 	"sync"
 	"time"
 
@@ -128,7 +127,7 @@ func (s *Server) Stop(tell bool) {
 
 func (s *Server) serve(conn *endpoint.Conn, _ handshake.Party, purpose handshake.Purpose) {
 	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(s.endpoint.Tasks.Context(), func() { _ = conn.Close() })()
+	defer conn.CloseWith(s.endpoint.Tasks.Context())()
 	if purpose != handshake.Visit {
 		return
 	}
