@@ -117,3 +117,14 @@ func TestAPartFinishesWhatALeaverHadDoneItsShareOf(t *testing.T) {
 		})
 	}
 }
+
+// The part is that of collective #1 and color 2, and the fence is over ranks 1 and 2.
+func TestAPartIsNotTakenForAListOfRanks(t *testing.T) {
+	j := startJob(t, 4)
+	parts := j.split(t, 0, 0, 2, 2)
+	parts[2:].do(t, core.Fence(nil, 0))
+	j[1:3].do(t, core.Fence([]int{1, 2}, 0))
+	require.NoError(t, parts[3].Abort("this part only"))
+	requireError(t, do(parts[2], core.Barrier()), core.ErrAborted, 1)
+	j[1:3].do(t, core.Fence([]int{1, 2}, 0))
+}

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"gocomm/core/internal/engine"
+	"gocomm/core/internal/keys"
 	"gocomm/internal/wire"
 )
 
@@ -28,6 +29,9 @@ func (c *Comm) prepareSplit(call *engine.Call) *split {
 
 // part shares its parent's links. Its id follows from the parent's, the number of
 // the split and the color, so its ranks agree on it without another message.
+//
+// The id of a fence's list of ranks is mixed in the same way, and stands in the same
+// tables. The number is inverted so that it cannot pass for one of those ranks.
 func (s *split) part(number uint64) *Comm {
 	c, ep := s.comm, s.comm.epoch
 	color := s.choices[c.rank].color
@@ -46,7 +50,7 @@ func (s *split) part(number uint64) *Comm {
 		ranks[i] = c.group.WorldRank(rank)
 		members[i] = ep.view.GetMembers()[ranks[i]]
 	}
-	id := max(wire.Mix(wire.Mix(c.group.ID(), number), uint64(color)), 1)
+	id := max(wire.Mix(wire.Mix(c.group.ID(), ^number), uint64(color)), keys.SetFinalize+1)
 	group := ep.engine.Part(id, ranks, ep.layout(members))
 	return &Comm{node: c.node, epoch: ep, group: group, rank: group.RankOf(ep.rank), size: len(ranks)}
 }
