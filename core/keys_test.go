@@ -2,6 +2,7 @@ package core_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -147,6 +148,22 @@ func TestAPublishThatGaveUpHoldsNoName(t *testing.T) {
 		_, err := j[2].Lookup(ctx, name, core.NoWait)
 		require.NoError(t, err)
 	}
+}
+
+func TestAnUnpublishThatGaveUpLosesNoLaterPublish(t *testing.T) {
+	m := startMixedJob(t, 2, "shm", patience)
+	c := m.job[0]
+	eachName := func(f func(name string) error) { // so many that each rank is the home of some
+		t.Helper()
+		require.NoError(t, errors.Join(parallel(64, func(i int) error { return f(fmt.Sprint("name", i)) })...))
+	}
+	eachName(func(name string) error { return c.Publish(ctx, name, []byte("old")) })
+	m.child.freeze(t)
+	eachName(func(name string) error { _ = c.Unpublish(soon(t), name); return nil })
+	m.child.wake(t)
+	eachName(func(name string) error { return c.Publish(ctx, name, []byte("new")) })
+	require.NoError(t, c.CheckPeerHealth(ctx, 1))
+	eachName(func(name string) error { _, err := c.Lookup(ctx, name, core.NoWait); return err })
 }
 
 func TestFencesMatchInTheOrderOfTheirStart(t *testing.T) {

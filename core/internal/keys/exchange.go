@@ -52,11 +52,11 @@ type cached struct {
 // NewExchange starts with an empty cache, and with the names that the view carries over.
 func NewExchange(ctx context.Context, store *Store, view *wire.View, rank int, peers Peers) *Exchange {
 	x := &Exchange{ctx: ctx, store: store, view: view, rank: rank, peers: peers, cache: map[cacheKey]cached{}, finalized: map[uint64]bool{}}
-	x.sets, x.inboxes, x.publishers = map[uint64]*set{}, map[fenceID]*inbox{}, map[string]int{}
+	x.sets, x.inboxes, x.publishers = map[uint64]*set{}, map[fenceID]*inbox{}, map[string]*claim{}
 	for publisher, member := range view.GetMembers() {
 		for _, name := range member.GetNames() {
 			if x.home(string(name)) == rank {
-				x.publishers[string(name)] = publisher
+				x.publishers[string(name)] = &claim{publisher}
 			}
 		}
 	}

@@ -16,11 +16,15 @@ import (
 // stays with its publisher, and so goes with it. While a name's home is gone,
 // every living rank is asked instead.
 type directory struct {
-	publishers  map[string]int
+	publishers  map[string]*claim
 	nameWaiters waiters
 }
 
-// retryPause spaces a lookup's tries while the directory names a rank that gave up on its publish.
+// claim is one publish. Its address tells it from a later one by the same rank.
+// It may be stale, so what counts is whether that rank still has the value.
+type claim struct{ rank int }
+
+// retryPause spaces a lookup's tries while the directory names a rank that lacks the value.
 const retryPause = 50 * time.Millisecond
 
 var errUnpublished = status.Errorf(status.NotFound, "no rank has published it")
@@ -36,28 +40,29 @@ func (x *Exchange) serveName(ctx context.Context, from int, request *wire.Name) 
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	for {
-		publisher, known := x.publishers[name]
+		held := x.publishers[name]
 		switch request.GetAction() {
 		case wire.Name_CLAIM:
-			if known && publisher != from {
-				if err := x.checkVacant(ctx, name, publisher); err != nil {
+			if held != nil && held.rank != from {
+				if err := x.checkVacant(ctx, name, held.rank); err != nil {
 					return nil, err
 				}
-				if now, still := x.publishers[name]; still && now != publisher {
+				if x.publishers[name] != held {
 					continue
 				}
 			}
-			x.publishers[name] = from
+			x.publishers[name] = &claim{from}
 			x.nameWaiters.wake(name)
 			return &wire.Entry{}, nil
 		case wire.Name_RELEASE:
-			if publisher == from {
+			// A release whose caller gave up may be served after that rank's next claim.
+			if held != nil && held.rank == from && x.checkVacant(ctx, name, from) == nil && x.publishers[name] == held {
 				delete(x.publishers, name)
 			}
 			return &wire.Entry{}, nil
 		}
-		if known {
-			return &wire.Entry{Rank: uint32(publisher)}, nil
+		if held != nil {
+			return &wire.Entry{Rank: uint32(held.rank)}, nil
 		}
 		if request.GetAction() != wire.Name_AWAIT {
 			return nil, errUnpublished
@@ -68,8 +73,8 @@ func (x *Exchange) serveName(ctx context.Context, from int, request *wire.Name) 
 	}
 }
 
-// checkVacant asks the recorded publisher, who may have gone, or given up on its
-// publish. It releases the lock meanwhile.
+// checkVacant asks the recorded publisher, who may have gone, unpublished, or given
+// up on its publish. It releases the lock meanwhile.
 func (x *Exchange) checkVacant(ctx context.Context, name string, publisher int) error {
 	x.mu.Unlock()
 	defer x.mu.Lock()
@@ -127,10 +132,9 @@ func (x *Exchange) Unpublish(ctx context.Context, name string) error {
 		}
 		return err
 	}
-	if _, homeless, err := x.askHome(ctx, wire.Name_RELEASE, name); err != nil && !homeless {
-		return err
-	}
+	// The name goes with its value, whether or not the home hears of it.
 	x.store.deleteName(name)
+	_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
 	return nil
 }
 
