@@ -187,6 +187,19 @@ func TestAReceiveThatEndsBeforeItsBytesBreaksNothing(t *testing.T) {
 	})
 }
 
+func TestACallsOwnDeadlineHoldsUnderALaterOneOfItsContext(t *testing.T) {
+	const brief = 100 * time.Millisecond
+	later, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	c := config("", 0)
+	c.Timeout = brief // The call's is the default only by chance.
+	comm, err := core.Init(later, c)
+	require.NoError(t, err)
+	defer func() { _ = comm.Finalize(later) }()
+	_, err = comm.Do(later, core.Recv(nil, 0, 0).Within(brief))
+	requireError(t, err, core.ErrTimeout, 0, "after 100ms")
+}
+
 func TestManyThreadsShareOneCommunicator(t *testing.T) {
 	eachTransport(t, 2, func(t *testing.T, j job) {
 		const threads = 6

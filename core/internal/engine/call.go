@@ -150,7 +150,7 @@ func (e *Engine) submit(ctx context.Context, g *Group, c *Call, blocking bool) (
 		err = op.prepare(c)
 	}
 	if err == nil && ctx.Done() != nil {
-		err = op.bind(ctx)
+		err = op.bind(ctx, c.Timeout == 0)
 	}
 	if err == nil && c.mayUseDevice() {
 		err = op.locate(c.Stream)

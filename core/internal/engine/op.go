@@ -80,11 +80,12 @@ func (e *Engine) newOp(g *Group, c *Call) (op *Op) {
 	return op
 }
 
-// bind lets a context end the operation.
-func (op *Op) bind(ctx context.Context) error {
+// bind lets a context end the operation. Its deadline replaces the default
+// timeout, but can only shorten one that the call has given.
+func (op *Op) bind(ctx context.Context, isDefault bool) error {
 	op.ctx = ctx
 	if deadline, ok := ctx.Deadline(); ok {
-		if left := min(time.Until(deadline), forever); left < op.timeout || op.timeout == op.engine.Timeout {
+		if left := min(time.Until(deadline), forever); isDefault || left < op.timeout {
 			op.timeout = left
 		}
 	}
