@@ -187,6 +187,25 @@ func TestFinalizeCancelsWhatIsPending(t *testing.T) {
 	requireError(t, j[0].Finalize(ctx), core.ErrInvalidArgument, -1, "finalized")
 }
 
+func TestFinalizeCancelsAnAgreeOrAReform(t *testing.T) {
+	for name, call := range map[string]func(*core.Comm) error{
+		"agree":  func(c *core.Comm) error { _, err := c.Agree(ctx, 1, 0); return err },
+		"reform": func(c *core.Comm) error { _, err := c.Reform(ctx, 1, 0); return err },
+	} {
+		for rank := range 2 {
+			j := startJob(t, 2)
+			pending := background(func() (bool, error) { return true, call(j[rank]) })
+			require.Eventually(t, func() bool {
+				report, err := inspect(ctx, config(j[rank].Ticket(), 0))
+				return err == nil && len(report.Members[rank].WaitsFor) > 0
+			}, patience, time.Millisecond)
+			require.NoError(t, j[rank].Finalize(ctx))
+			_, err := pending()
+			requireError(t, err, core.ErrCancelled, -1, name, "finalized")
+		}
+	}
+}
+
 func TestALeaverDoesNotFailWhatItHadFinished(t *testing.T) {
 	eachTransport(t, 2, func(t *testing.T, j job) {
 		require.NoError(t, do(j[0], core.Broadcast([]byte{7}, 1, core.Uint8, 0)))

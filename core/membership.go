@@ -210,7 +210,10 @@ func (c *Comm) decide(ctx context.Context, name string, flags Flags, refusal err
 			awaited: func() []int { ranks, _ := n.roster.Awaited(); return ranks },
 		})()
 		defer n.logWhileWaiting(name, func() string { return fmt.Sprintf("rank %d waits for %s", c.rank, n.roster.Waiting()) })()
-		err = c.orEnded(f(ctx))
+		// To the roster, a rank that finalizes in the middle of one has left.
+		if err = c.orEnded(f(ctx)); err != nil && c.cancelledByFinalize() != nil {
+			err = errCancelled
+		}
 	}
 	if err != nil {
 		return c.fail(err, "%s", name)
