@@ -12,7 +12,6 @@ import (
 	"gocomm/core/internal/rendezvous"
 	"gocomm/core/internal/roster"
 	"gocomm/core/internal/tasks"
-	"gocomm/internal/link"
 	"gocomm/internal/settings"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
@@ -96,16 +95,6 @@ func (n *node) join(ctx context.Context) (*Comm, error) {
 		_, err = links.Choose(comm.epoch.view, comm.rank, rank)
 	}
 	return comm, err
-}
-
-// misfit says that no data path would join two processes, or is "".
-func misfit(joiner, other *wire.Member) string {
-	if _, err := links.Choose(&wire.View{Members: []*wire.Member{joiner, other}}, 0, 1); err == nil {
-		return ""
-	}
-	ours, theirs := link.Kinds(joiner.GetTransports()), link.Kinds(other.GetTransports())
-	return fmt.Sprintf("this process allows %v and a process of the job (%s) allows %v, which leaves no path between them; %s",
-		ours, other.Where(), theirs, links.Advice(ours, theirs))
 }
 
 // meet goes to the rendezvous, and from there to the members if a job is running.

@@ -80,7 +80,7 @@ func newNode(s *settings.Settings, env []string) (*node, error) {
 	n.mesh = mesh.New(n.endpoint, (*handler)(n))
 	n.roster = roster.New(roster.Config{
 		Self: n.self, Network: n.mesh, Observer: (*observer)(n), FailureTimeout: s.FailureTimeout, Log: s.Log, Go: n.tasks.Go,
-		Misfit: misfit,
+		Misfit: links.Misfit,
 	})
 	n.devices = devices.Watch(env, s.Log, n.roster.FailDevice)
 	n.self.MayHaveDevices = n.devices != nil

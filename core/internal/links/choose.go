@@ -59,9 +59,8 @@ func Usable(s *settings.Settings) (link.Kinds, error) {
 	return kinds, nil
 }
 
-// shared returns the transports that could join two ranks, and RDMA if both have it.
-func shared(view *wire.View, from, to int) link.Kinds {
-	a, b := view.GetMembers()[from], view.GetMembers()[to]
+// shared returns the transports that could join two processes, and RDMA if both have it.
+func shared(a, b *wire.Member) link.Kinds {
 	kinds := link.Kinds(a.GetTransports()&b.GetTransports()) &^ link.Encrypted
 	if a.GetHostId() == b.GetHostId() {
 		return kinds
@@ -72,28 +71,44 @@ func shared(view *wire.View, from, to int) link.Kinds {
 	return kinds &^ link.SHM
 }
 
-// Choose returns the best transport for host data between two ranks.
-func Choose(view *wire.View, from, to int) (link.Kinds, error) {
-	switch kinds := shared(view, from, to); {
+// best returns the transport for host data between two processes, or 0 if there is none.
+func best(a, b *wire.Member) link.Kinds {
+	kinds := shared(a, b)
+	switch {
 	case kinds&link.SHM != 0:
-		return link.SHM, nil
+		return link.SHM
 	case kinds&link.UCX != 0 && (kinds&link.RDMA != 0 || kinds&link.TCP == 0):
-		return link.UCX, nil
-	case kinds&link.TCP != 0:
-		return link.TCP, nil
+		return link.UCX
 	}
-	a, b := link.Kinds(view.GetMembers()[from].GetTransports()), link.Kinds(view.GetMembers()[to].GetTransports())
-	return 0, status.Blame(status.Unsupported, to, "%s allows %v and %s allows %v, which leaves no path between them; %s",
-		view.Describe(from), a, view.Describe(to), b, Advice(a, b))
+	return kinds & link.TCP
 }
 
-// Advice says what to do about two processes with no path between them.
-func Advice(a, b link.Kinds) string {
-	if a&b&link.UCX != 0 {
-		return "GOCOMM_TLS rules out UCX between hosts, so add tcp to GOCOMM_TRANSPORTS"
+// Choose returns the best transport for host data between two ranks.
+func Choose(view *wire.View, from, to int) (link.Kinds, error) {
+	a, b := view.GetMembers()[from], view.GetMembers()[to]
+	if kind := best(a, b); kind != 0 {
+		return kind, nil
 	}
-	return "check GOCOMM_TRANSPORTS"
+	return 0, status.Blame(status.Unsupported, to, "%s", noPath(view.Describe(from), a, view.Describe(to), b))
+}
+
+// Misfit tells a joiner that no transport would join it to a process of the job, or is "".
+func Misfit(joiner, other *wire.Member) string {
+	if best(joiner, other) != 0 {
+		return ""
+	}
+	return noPath("this process", joiner, fmt.Sprintf("a process of the job (%s)", other.Where()), other)
+}
+
+func noPath(nameOfA string, a *wire.Member, nameOfB string, b *wire.Member) string {
+	ofA, ofB, advice := link.Kinds(a.GetTransports()), link.Kinds(b.GetTransports()), "check GOCOMM_TRANSPORTS"
+	if ofA&ofB&link.UCX != 0 {
+		advice = "GOCOMM_TLS rules out UCX between hosts, so add tcp to GOCOMM_TRANSPORTS"
+	}
+	return fmt.Sprintf("%s allows %v and %s allows %v, which leaves no path between them; %s", nameOfA, ofA, nameOfB, ofB, advice)
 }
 
 // MayLane reports whether two ranks allow UCX between them. It may yet prove absent.
-func MayLane(view *wire.View, from, to int) bool { return shared(view, from, to)&link.UCX != 0 }
+func MayLane(view *wire.View, from, to int) bool {
+	return shared(view.GetMembers()[from], view.GetMembers()[to])&link.UCX != 0
+}

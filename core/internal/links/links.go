@@ -49,17 +49,16 @@ const headStart = 5 * time.Millisecond
 
 // Connect gives the engine a link to a rank, or tells it why there is none.
 func (m *Maker) Connect(ctx context.Context, rank int) {
-	view := m.Engine.View
 	if rank < m.Engine.Rank && m.Engine.Exchanging(rank) {
 		if tasks.Sleep(ctx, headStart); m.Engine.Transport(rank) != 0 {
 			return
 		}
 	}
-	kind, err := Choose(view, m.Engine.Rank, rank)
+	kind, err := Choose(m.Engine.View, m.Engine.Rank, rank)
 	if err == nil {
 		err = m.dial(ctx, rank, kind)
 	}
-	if err != nil && kind != link.TCP && shared(view, m.Engine.Rank, rank)&link.TCP != 0 {
+	if err != nil && kind != link.TCP && m.sharedWith(rank)&link.TCP != 0 {
 		why := err
 		if err = m.dial(ctx, rank, link.TCP); err == nil {
 			warnOfFallback(m.Settings, kind, why)
@@ -69,6 +68,11 @@ func (m *Maker) Connect(ctx context.Context, rank int) {
 	if err != nil && ctx.Err() == nil && m.change(rank, unlinked, func(s state) bool { return s != linked }) {
 		m.Engine.Sever(rank, err)
 	}
+}
+
+func (m *Maker) sharedWith(rank int) link.Kinds {
+	members := m.Engine.View.GetMembers()
+	return shared(members[m.Engine.Rank], members[rank])
 }
 
 // dial tries twice, so that a deadline that passed while this process was frozen does not count.
@@ -150,7 +154,7 @@ func (m *Maker) Accept(ctx context.Context, conn *endpoint.Conn, rank int, offer
 	answer := func(a wire.LinkOffer_Answer, refusal *wire.Failure) {
 		conn.TryWrite(wire.MustEncode(&wire.LinkOffer{Answer: a, Refusal: refusal}))
 	}
-	l, err := m.open(ctx, conn, rank, link.Kinds(offer.GetTransport())&shared(m.Engine.View, m.Engine.Rank, rank), false)
+	l, err := m.open(ctx, conn, rank, link.Kinds(offer.GetTransport())&m.sharedWith(rank), false)
 	switch {
 	case err != nil:
 		answer(wire.LinkOffer_REFUSED, wire.NewFailure(err))
