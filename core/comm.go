@@ -63,7 +63,7 @@ var (
 
 // usable says why no call can be made on c, or is nil.
 func (c *Comm) usable() error {
-	if c.finalized.Load() || c.node.finalizing.Load() {
+	if c.cancelledByFinalize() != nil {
 		return errFinalized
 	}
 	if ended := c.node.ended.Load(); ended != nil {
@@ -119,7 +119,7 @@ func (c *Comm) begin(ctx context.Context, name string, awaited func() []int, doo
 	ctx, stopTimer := withDefault(ctx, c.Timeout())
 	ctx, cancel := context.WithCancelCause(ctx)
 	unwatch := c.epoch.watch(&wait{
-		cancel: cancel, comm: c, name: name, since: time.Now(), awaited: awaited,
+		cancel: cancel, name: name, since: time.Now(), awaited: awaited,
 		doomed: func() *status.Error {
 			if err := c.cancelledByFinalize(); err != nil && name != finalizeName {
 				return err
@@ -143,7 +143,7 @@ func (c *Comm) cancelledByFinalize() *status.Error {
 	return nil
 }
 
-func awaiting(ranks ...int) func() []int { return func() []int { return slices.Clone(ranks) } }
+func awaiting(ranks ...int) func() []int { return func() []int { return ranks } }
 
 const finalizeName = "finalize"
 

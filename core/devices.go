@@ -102,9 +102,8 @@ func (c *Comm) fetchDevices(ctx context.Context, ep *epoch, incarnation uint64) 
 	if !member {
 		return nil, nil
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer ep.watch(&wait{cancel: cancel, doomed: c.cancelledByFinalize})()
+	ctx, stop := ep.until(ctx, c.cancelledByFinalize)
+	defer stop()
 	answer, err := ep.request(ctx, rank, &wire.Envelope{Body: &wire.Envelope_Devices{Devices: &wire.Devices{}}})
 	if err != nil {
 		if ep.verdict(rank) != nil {

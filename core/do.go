@@ -27,7 +27,7 @@ func (c *Comm) Do(ctx context.Context, call Call) (_ Result, err error) {
 	returned := false
 	defer func() {
 		if !returned { // Even a recover that finds nothing costs a twentieth of a small message.
-			c.survived(recover(), &err)
+			c.reportPanic(recover(), &err)
 		}
 	}()
 	result, failure := c.group.Do(ctx, &call.call)
@@ -62,11 +62,12 @@ func within(ctx context.Context, timeout time.Duration) (context.Context, contex
 	return context.WithTimeout(ctx, timeout)
 }
 
-// survive turns a panic in the engine into an error. It closes the engine first,
-// which may still hold the caller's buffers.
-func (c *Comm) survive(err *error) { c.survived(recover(), err) }
+// survive must be deferred itself, as recover works nowhere else.
+func (c *Comm) survive(err *error) { c.reportPanic(recover(), err) }
 
-func (c *Comm) survived(value any, err *error) {
+// reportPanic turns a panic in the engine into an error. It closes the engine first,
+// which may still hold the caller's buffers.
+func (c *Comm) reportPanic(value any, err *error) {
 	if value != nil {
 		failure := status.FromPanic(value)
 		c.node.panicked(failure)

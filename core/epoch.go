@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -42,7 +41,7 @@ type epoch struct {
 	gone    map[int]*status.Error
 	losses  []loss // in the order of their verdicts
 	overdue map[overdueKey]*status.Error
-	evicted bool
+	evicted bool // finalize must not wait for the other ranks
 	closed  *status.Error
 	waits   map[*wait]struct{}
 }
@@ -168,9 +167,8 @@ func (ep *epoch) request(ctx context.Context, rank int, request *wire.Envelope) 
 	if rank == ep.rank {
 		return (*handler)(ep.node).Request(ctx, ep.node.self.GetIncarnation(), request)
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer ep.watch(&wait{cancel: cancel, doomed: func() *status.Error { return ep.gone[rank] }})()
+	ctx, stop := ep.until(ctx, func() *status.Error { return ep.gone[rank] })
+	defer stop()
 	for try := 1; ctx.Err() == nil; try++ {
 		answer, err := ep.node.mesh.Call(ctx, ep.view.GetMembers()[rank], request)
 		down, isDown := errors.AsType[*mesh.Down](err)
@@ -236,11 +234,8 @@ func (o *engineOwner) Stalled(call string, waited time.Duration, ranks []int) {
 }
 
 func (ep *epoch) describeWait(ranks []int) string {
-	switch ranks = slices.DeleteFunc(ranks, func(rank int) bool { return rank < 0 }); len(ranks) {
-	case 0:
+	if len(ranks) == 0 {
 		return fmt.Sprintf("rank %d waits for any rank", ep.rank)
-	case 1:
-		return fmt.Sprintf("rank %d waits for %s", ep.rank, ep.view.Describe(ranks[0]))
 	}
-	return fmt.Sprintf("rank %d waits for %s", ep.rank, status.Ranks(ranks))
+	return fmt.Sprintf("rank %d waits for %s", ep.rank, ep.name(ranks))
 }

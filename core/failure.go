@@ -26,7 +26,6 @@ type wait struct {
 	doomed func() *status.Error
 
 	// Only for a call of the application:
-	comm    *Comm
 	name    string
 	since   time.Time
 	awaited func() []int // may take the roster's lock, so it never runs under the epoch's
@@ -42,6 +41,16 @@ func (ep *epoch) watch(w *wait) (stop func()) {
 		ep.mu.Lock()
 		defer ep.mu.Unlock()
 		delete(ep.waits, w)
+	}
+}
+
+// until returns a context that ends as a watched wait does.
+func (ep *epoch) until(ctx context.Context, doomed func() *status.Error) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	unwatch := ep.watch(&wait{cancel: cancel, doomed: doomed})
+	return ctx, func() {
+		unwatch()
+		cancel(nil)
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"os"
-	"syscall"
 	"testing"
 	"time"
 
@@ -34,7 +33,7 @@ func TestAHealthCheckOfASilentRankChangesNothing(t *testing.T) {
 	m := startMixedJob(t, 2, "shm", patience)
 	m.child.freeze(t)
 	requireError(t, m.job[0].CheckPeerHealth(soon(t), 1), core.ErrPeerUnavailable, 1, m.child.pid(), "does not answer")
-	require.NoError(t, m.child.cmd.Process.Signal(syscall.SIGCONT))
+	m.child.wake(t)
 	require.NoError(t, m.job[0].CheckPeerHealth(ctx, 1))
 	m.child.tell("sum")
 	total, err := sum(m.job[0], 1)
@@ -133,7 +132,7 @@ func TestAFrozenRankIsNamedAndThenExcluded(t *testing.T) {
 			copy(output, pattern(len(output), 9))
 			next := m.reform(t, 2)
 
-			require.NoError(t, m.child.cmd.Process.Signal(syscall.SIGCONT))
+			m.child.wake(t)
 			m.child.tell("reform")
 			require.Contains(t, m.child.answer(), "is no longer a member")
 			next.requireWorks(t)

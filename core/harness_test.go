@@ -28,8 +28,8 @@ var (
 
 func TestMain(m *testing.M) {
 	variant.Start()
-	if role := os.Getenv(roleVariable); role != "" {
-		playRole(role)
+	if os.Getenv(roleVariable) != "" {
+		playRole()
 		return
 	}
 	goleak.VerifyTestMain(m)

@@ -57,9 +57,7 @@ func inspect(ctx context.Context, group *tasks.Group, m *mesh.Mesh, contacts []*
 		return nil, status.Errorf(status.PeerUnavailable, "status failed: none of the %d members that were asked answers; the whole job may be stopped", len(contacts))
 	}
 	job := &tooling.Job{Started: true, Size: len(members), Epoch: overview.GetEpoch(), Members: make([]tooling.Member, len(members))}
-	if overview.GetBroken() != "" {
-		job.Broken = status.Printable(overview.GetBroken())
-	}
+	job.Broken = status.Printable(overview.GetBroken())
 	for _, joiner := range overview.GetJoiners() {
 		job.Joiners = append(job.Joiners, process(joiner))
 	}

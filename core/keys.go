@@ -11,7 +11,8 @@ import (
 	"gocomm/internal/status"
 )
 
-// quoted shows a key in a message.
+// quoted shows a key in a message. The clones keep key from escaping to the heap,
+// which would cost a cached get an allocation.
 func quoted(key string) string {
 	const most = 80
 	if len(key) > most {
@@ -126,20 +127,15 @@ func (c *Comm) Lookup(ctx context.Context, name string, flags Flags) (value stri
 
 // untilNextLoss ends a lookup when a member goes, since that may be the one that it waits for.
 func (ep *epoch) untilNextLoss(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(ctx)
 	ep.mu.Lock()
 	known := len(ep.gone)
 	ep.mu.Unlock()
-	unwatch := ep.watch(&wait{cancel: cancel, doomed: func() *status.Error {
+	return ep.until(ctx, func() *status.Error {
 		if len(ep.gone) > known {
 			return ep.causes[0].Err()
 		}
 		return nil
-	}})
-	return ctx, func() {
-		unwatch()
-		cancel(nil)
-	}
+	})
 }
 
 func (c *Comm) withName(ctx context.Context, verb, name string, refusal error, f func(context.Context) error) error {

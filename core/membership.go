@@ -53,8 +53,7 @@ func (c *Comm) NextEvent(ctx context.Context, flags Flags) (Event, error) {
 	if err == nil {
 		// What was queued can still be read after this process has been excluded.
 		if event, err = c.node.roster.NextEvent(context.Background(), false); err != nil {
-			err = c.check()
-			if err == nil {
+			if err = c.usable(); err == nil {
 				event, err = c.awaitEvent(ctx, flags&NoWait == 0)
 			}
 		}
@@ -69,9 +68,8 @@ func (c *Comm) NextEvent(ctx context.Context, flags Flags) (Event, error) {
 func (c *Comm) awaitEvent(ctx context.Context, patient bool) (roster.Event, error) {
 	ctx, stopTimer := withDefault(ctx, c.Timeout())
 	defer stopTimer()
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer c.epoch.watch(&wait{cancel: cancel, doomed: c.cancelledByFinalize})()
+	ctx, stop := c.epoch.until(ctx, c.cancelledByFinalize)
+	defer stop()
 	event, err := c.node.roster.NextEvent(ctx, patient)
 	if err != nil && errors.Is(ctx.Err(), context.Canceled) {
 		err = context.Cause(ctx)
@@ -206,7 +204,7 @@ func (c *Comm) decide(ctx context.Context, name string, flags Flags, refusal err
 		ctx, stopTimer := withDefault(ctx, c.Timeout())
 		defer stopTimer()
 		defer c.epoch.watch(&wait{
-			cancel: func(error) {}, doomed: func() *status.Error { return nil }, comm: c, name: name, since: time.Now(),
+			cancel: func(error) {}, doomed: func() *status.Error { return nil }, name: name, since: time.Now(),
 			awaited: func() []int { ranks, _ := n.roster.Awaited(); return ranks },
 		})()
 		defer n.logWhileWaiting(name, func() string { return fmt.Sprintf("rank %d waits for %s", c.rank, n.roster.Waiting()) })()

@@ -22,7 +22,7 @@ import (
 // roleVariable makes the test binary a rank. It then acts on lines of its standard input.
 const roleVariable = "CORE_TEST_RANK"
 
-func playRole(string) {
+func playRole() {
 	comm, err := core.Init(ctx, core.Config{})
 	fmt.Println(err)
 	for lines := bufio.NewScanner(os.Stdin); err == nil && lines.Scan(); {
@@ -36,10 +36,6 @@ func obey(comm **core.Comm, command string) (err error) {
 	case "commit":
 		_ = c.Put("key", []byte("from the child"), 0)
 		return c.Commit()
-	case "publish":
-		return c.Publish(ctx, "child", []byte("here"))
-	case "fence":
-		return do(c, core.Fence(nil, core.Collect))
 	case "send":
 		return do(c, core.Send([]byte("former life"), 0, 0))
 	case "sum":

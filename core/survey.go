@@ -59,12 +59,12 @@ func (n *node) report(survey *wire.Survey) *wire.Report {
 	ep.mu.Lock()
 	report.Broken = ep.causes[0].GetText()
 	for w := range ep.waits {
-		if w.comm != nil && (oldest == nil || w.since.Before(oldest.since)) {
+		if w.name != "" && (oldest == nil || w.since.Before(oldest.since)) {
 			oldest = w
 		}
 	}
-	for rank, verdict := range ep.gone {
-		if survey.GetFull() {
+	if survey.GetFull() {
+		for rank, verdict := range ep.gone {
 			report.Gone[uint32(rank)] = wire.NewFailure(verdict)
 		}
 	}

@@ -202,7 +202,7 @@ func (e *Engine) Gone(rank int, verdict *status.Error, now bool) {
 	p.gone, e.anyGone = verdict, true
 	for _, g := range e.groups {
 		if first && g.RankOf(rank) >= 0 && !g.hasFinished(p) {
-			g.unreported = append(g.unreported, verdict)
+			g.losses = append(g.losses, verdict)
 		}
 	}
 	if now || p.link == nil && !p.connecting {

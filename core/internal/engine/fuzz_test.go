@@ -5,7 +5,6 @@ import (
 	"context"
 	"io"
 	"testing"
-	"unsafe"
 
 	"github.com/stretchr/testify/require"
 
@@ -19,7 +18,6 @@ func FuzzHeaders(f *testing.F) {
 	allreduce := func(buffer []byte) *Call {
 		return &Call{Kind: Collective, Collective: data.Allreduce, Type: data.Int64, Count: 4, Input: buffer, Output: buffer}
 	}
-	bytesOf := func(h *link.Header) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(h)), link.HeaderSize) }
 	for kind := uint8(frameMessage); kind <= frameCut; kind++ {
 		opening, more := sign(allreduce(nil)).header(kind, 0, 1), link.Header{Kind: frameMore, Number: 1}
 		opening.Length = 32

@@ -33,14 +33,14 @@ type Group struct {
 	watchers map[*peer]link.Header // who waits for us in a collective that we have not reached
 	scratch  []byte
 
-	cause      *status.Error // why it is broken
-	spared     uint64        // collectives up to this number go on regardless
-	fatal      bool          // messages fail too
-	reported   bool          // a call has failed with the cause
-	unreported []*status.Error
-	finished   bool
-	finishers  map[*peer]uint64 // who has finalized it, and after how many collectives
-	quitters   []quitter        // finishers that do not count until the cause that they knew has come
+	cause     *status.Error   // why it is broken
+	spared    uint64          // collectives up to this number go on regardless
+	fatal     bool            // messages fail too
+	reported  bool            // a call has failed with the cause
+	losses    []*status.Error // verdicts that no receive from any source has failed with yet
+	finished  bool
+	finishers map[*peer]uint64 // who has finalized it, and after how many collectives
+	quitters  []quitter        // finishers that do not count until the cause that they knew has come
 }
 
 type quitter struct {
@@ -82,7 +82,7 @@ func (e *Engine) Part(id uint64, members []int, layout *schedule.Layout) *Group 
 	for rank, member := range members {
 		g.ranks[member] = rank
 		if p := e.peers[member]; p != nil && p.gone != nil {
-			g.unreported = append(g.unreported, p.gone)
+			g.losses = append(g.losses, p.gone)
 			e.breakGroup(g, p.gone, g.finishedBy(p), false)
 		}
 	}
@@ -121,9 +121,7 @@ func (g *Group) Finish() {
 	e := g.engine
 	e.enter()
 	defer e.leave()
-	if e.closed == nil {
-		e.sweep()
-	}
+	e.sweep()
 	if g != e.world {
 		e.finishGroup(g)
 		return
@@ -190,9 +188,7 @@ func (g *Group) Unreported() *status.Error {
 	e := g.engine
 	e.enter()
 	defer e.leave()
-	if e.closed == nil {
-		e.sweep()
-	}
+	e.sweep()
 	if g.cause == nil || g.reported || g.cause.Code != status.Mismatch {
 		return nil
 	}

@@ -36,7 +36,9 @@ func (owner) Closed()                              {}
 func (owner) Faulted()                             {}
 func (owner) Stalled(string, time.Duration, []int) {}
 
-// withRawPeer returns rank 0 of two, and a function that writes frames as rank 1.
+func bytesOf(h *link.Header) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(h)), link.HeaderSize) }
+
+// withRawPeer returns rank 0 of two, the reason once its link is severed, and a function that writes frames as rank 1.
 func withRawPeer(t *testing.T, wrappers ...func(link.Link) link.Link) (*Engine, chan error, func(h link.Header, size uint64, payload []byte)) {
 	t.Helper()
 	severed := make(chan error, 1)
@@ -59,8 +61,7 @@ func withRawPeer(t *testing.T, wrappers ...func(link.Link) link.Link) (*Engine, 
 		_ = unix.Close(pair[1])
 	})
 	return e, severed, func(h link.Header, size uint64, payload []byte) {
-		frame := binary.LittleEndian.AppendUint64(nil, size)
-		frame = append(frame, unsafe.Slice((*byte)(unsafe.Pointer(&h)), link.HeaderSize)...)
+		frame := append(binary.LittleEndian.AppendUint64(nil, size), bytesOf(&h)...)
 		_, _ = unix.SendmsgN(pair[1], append(frame, payload...), nil, nil, unix.MSG_NOSIGNAL)
 	}
 }

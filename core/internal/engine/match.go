@@ -130,9 +130,9 @@ func (e *Engine) checkSenders(op *Op) {
 		}
 		return
 	}
-	if len(g.unreported) > 0 {
-		err := g.unreported[0]
-		g.unreported = g.unreported[1:]
+	if len(g.losses) > 0 {
+		err := g.losses[0]
+		g.losses = g.losses[1:]
 		e.fail(op, err)
 		return
 	}

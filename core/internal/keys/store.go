@@ -17,9 +17,9 @@ import (
 
 // The limits, for each rank.
 const (
-	MaxKey   = 1024
-	MaxValue = 16 << 20
-	maxKeys  = 1 << 20
+	maxKeySize   = 1024
+	maxValueSize = 16 << 20
+	maxKeys      = 1 << 20
 	// maxStored bounds the values of its keys and names together.
 	maxStored = 4 << 30
 	// A rank's names travel in the view, so that a reform can carry them over. The
@@ -35,10 +35,10 @@ func Check(what, key string, valueSize int) error {
 		return status.Errorf(status.InvalidArgument, "the %s is empty", what)
 	case strings.HasPrefix(key, reservedPrefix):
 		return status.Errorf(status.InvalidArgument, "the %s starts with a NUL, as only gocomm's own may", what)
-	case len(key) > MaxKey:
-		return status.Errorf(status.Limit, "the %s is longer than the limit of %d bytes", what, MaxKey)
-	case valueSize > MaxValue:
-		return status.Errorf(status.Limit, "a value of %d bytes is over the limit of %d MiB; send it as a message", valueSize, MaxValue>>20)
+	case len(key) > maxKeySize:
+		return status.Errorf(status.Limit, "the %s is longer than the limit of %d bytes", what, maxKeySize)
+	case valueSize > maxValueSize:
+		return status.Errorf(status.Limit, "a value of %d bytes is over the limit of %d MiB; send it as a message", valueSize, maxValueSize>>20)
 	}
 	return nil
 }
