@@ -21,7 +21,7 @@ type Call struct {
 }
 
 // Within gives the call a deadline without the cost of a context. 0 means the
-// default, and a negative one none.
+// default, and a negative one none. If the context has one too, the earlier holds.
 func (c Call) Within(timeout time.Duration) Call {
 	c.call.Timeout = timeout
 	return c

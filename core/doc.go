@@ -8,7 +8,8 @@
 //	_, err := comm.Do(ctx, core.Allreduce(send, recv, count, core.Float32, core.Sum))
 //
 // A context without a deadline gets the communicator's default one. Every error
-// is an [*Error], and errors.Is finds its [Status].
+// is an [*Error], and errors.Is finds its [Status]. [ErrTimeout] and [ErrCancelled]
+// also match the two errors of package context.
 //
 // This package checks arguments and wires the internal packages together. A node
 // (node.go) is one incarnation, from init to finalize; an epoch (epoch.go) is one

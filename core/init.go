@@ -17,21 +17,22 @@ import (
 	"gocomm/internal/wire"
 )
 
-// Config says how to join a job. A zero field comes from the GOCOMM_ variable of its name.
+// Config says how to join a job. A zero field comes from the GOCOMM_ variable of
+// its name, and docs/settings.md lists the values that each takes.
 type Config struct {
-	Address        string // a ticket, or HOST:PORT where rank 0 serves the rendezvous
-	Rank           *int   // the slot asked for
-	Size           int    // of the first epoch
-	Secret         string // goes with HOST:PORT
-	Timeout        time.Duration
-	FailureTimeout time.Duration
-	Transports     string
-	Interface      string
-	Advertise      string
-	Ports          string
-	Log            string
-	TLS            string   // "on" or "off"
-	Env            []string // NAME=value entries; nil means os.Environ()
+	Address        string        // a ticket, or HOST:PORT where rank 0 serves the rendezvous
+	Rank           *int          // the slot asked for
+	Size           int           // of the first epoch
+	Secret         string        // goes with HOST:PORT
+	Timeout        time.Duration // of a call that gives none; negative: none
+	FailureTimeout time.Duration // silence after which a member is lost
+	Transports     string        // allowed data paths, such as "shm,tcp"
+	Interface      string        // the interface or address to listen on
+	Advertise      string        // the host to announce instead
+	Ports          string        // a range to listen in, such as "9000-9010"
+	Log            string        // "debug", "info", "warn", "error" or "off"
+	TLS            string        // "on" or "off"
+	Env            []string      // where those variables are read, as NAME=value; nil means os.Environ()
 }
 
 // Format keeps the ticket and the secret out of anything that is formatted, with any verb.

@@ -41,7 +41,8 @@ func (t Type) Size() int {
 
 func (t Type) String() string { return name(typeNames[:], "dtype", int(t)) }
 
-// IsFloat reports whether t is a floating-point type.
+// IsFloat reports whether t is a floating-point type. As a method it would be
+// public for good, through core.DType.
 func IsFloat(t Type) bool { return t >= Float16 && t <= Float64 }
 
 // Op is a reduction operation. Its values are those of gocomm_op_t.

@@ -69,7 +69,7 @@ const Poll = 1 << 27
 type Link interface {
 	Kind() Kinds
 
-	// FrameSize is the payload a frame that suits a message of this length. It
+	// FrameSize is the size of payload that suits a message of this length. It
 	// is a multiple of Grain.
 	FrameSize(length int) int
 

@@ -1,5 +1,5 @@
-// Package tooling holds what package core shares with the gocomm
-// command alone, which keeps them out of the public Go API.
+// Package tooling holds what packages core and devices share with the gocomm
+// command alone, and so keeps it out of the public Go API.
 package tooling
 
 import (
