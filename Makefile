@@ -4,12 +4,14 @@
 # make test-all   those, and the slow ones that tests/package.mk lists
 # make test-gpu   the tests that need a real GPU, after make gpu-programs
 # make wheel      an sdist and a manylinux wheel, in dist/
+# make bench      measure gocomm beside its peers, and rewrite docs/performance.md
 # make chaos      a long run of random faults
 # make fuzz       fuzz the parsers
 # make vulncheck  look for known vulnerabilities
 # make test-launchers   the tests under mpirun, mpiexec and srun; needs root
 # make lint       the linters
 # make generate   rewrite the generated code
+# make interface  rewrite the record of the public interface
 # make install    under PREFIX
 # make clean
 #
@@ -31,7 +33,9 @@ MAKEFLAGS += --no-print-directory
 
 OUT := $(abspath $(BUILD))
 SONAME := libgocomm.so.$(SOVERSION)
-CGO = sh cmake/with-ucx.sh "$(OUT)/ucx" $(PYTHON) $(GO)
+# Whatever compiles the core runs under this. Plain go leaves UCX out where the system lacks its headers.
+WITH_UCX = sh cmake/with-ucx.sh "$(OUT)/ucx" $(PYTHON)
+CGO = $(WITH_UCX) $(GO)
 
 # ---- The product ----
 
@@ -155,7 +159,7 @@ test-python: all $(PYTHON_TOOLS)
 
 # The C tests are built with the same warnings, as errors.
 lint: $(GOLANGCI) $(PYTHON_TOOLS)
-	$(GOLANGCI) run
+	$(WITH_UCX) $(GOLANGCI) run
 	cd internal/reduce/gen && "$(abspath $(GOLANGCI))" run
 	$(CC) -fsyntax-only -Werror $(WARNINGS) $(FRONT_CFLAGS) $(FRONT_SOURCES)
 	$(CC) -fsyntax-only -Werror $(WARNINGS) -std=c99 -Iinclude examples/*.c

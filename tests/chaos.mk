@@ -8,4 +8,4 @@ SEED ?= 0
 .PHONY: chaos
 
 chaos:
-	$(GO) test ./tests -run '^TestChaos$$' -count=1 -v -timeout 0 -faults $(FAULTS) -seed $(SEED) -failure-timeout 1s
+	$(CGO) test ./tests -run '^TestChaos$$' -count=1 -v -timeout 0 -faults $(FAULTS) -seed $(SEED) -failure-timeout 1s
