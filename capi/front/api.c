@@ -8,7 +8,14 @@
 
 #define CALL(...) run(&(struct gocomm_call){.function = __VA_ARGS__})
 #define CLEAR(pointer) ((pointer) ? (void)(*(pointer) = 0) : (void)0)
-#define IS_WHOLE(s) ((s) && (s)->struct_size >= sizeof *(s) && (s)->struct_size <= MAX_STRUCT_SIZE)
+
+/* Whether the caller's struct, which may be NULL or of an older release, has that field. */
+#define HAS(type, s, field) \
+  ((s) && (s)->struct_size >= offsetof(type, field) + sizeof (s)->field && (s)->struct_size <= MAX_STRUCT_SIZE)
+
+static gocomm_request_t *request_in(const gocomm_opts_t *opts) {
+  return HAS(gocomm_opts_t, opts, request) ? opts->request : NULL;
+}
 
 static gocomm_status_t run(struct gocomm_call *call) {
   gocomm_status_t status = thread_entry ? GOCOMM_OK : admit_thread();
@@ -17,7 +24,8 @@ static gocomm_status_t run(struct gocomm_call *call) {
     if (call->error.status == GOCOMM_OK) return GOCOMM_OK;
     status = keep_error(call->error);
   }
-  if (call->function != CALL_WAIT && IS_WHOLE(call->opts)) CLEAR(call->opts->request);
+  gocomm_request_t *request = request_in(call->opts);
+  if (call->function != CALL_WAIT) CLEAR(request);
   return status;
 }
 
@@ -104,7 +112,7 @@ gocomm_status_t gocomm_get(gocomm_t comm, int rank, const char *key, void **valu
   size_t length = (size_t)call.number;
   char *copy = malloc(length + 1);
   if (!copy) {
-    if (IS_WHOLE(opts) && opts->request) {
+    if (request_in(opts)) {
       gocomm_wait(*opts->request, NULL);
       *opts->request = 0;
     }
@@ -143,10 +151,8 @@ gocomm_status_t gocomm_peer(gocomm_t comm, int rank, gocomm_peer_t *peer, const 
 }
 
 gocomm_status_t gocomm_next_event(gocomm_t comm, gocomm_event_t *event, const gocomm_opts_t *opts) {
-  if (IS_WHOLE(event)) {
-    event->payload = NULL;
-    event->payload_size = 0;
-  }
+  if (HAS(gocomm_event_t, event, payload)) event->payload = NULL;
+  if (HAS(gocomm_event_t, event, payload_size)) event->payload_size = 0;
   return CALL(CALL_NEXT_EVENT, .handle = comm, .result = event, .opts = opts);
 }
 

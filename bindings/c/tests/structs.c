@@ -87,4 +87,9 @@ CASE(older_ones_keep_their_fields, 1) {
   OK(gocomm_notify(comm, (int[]){0}, 1, "lost", 4, NULL));
   OK(gocomm_next_event(comm, &event, NULL));
   CHECK(event.kind == GOCOMM_EVENT_USER && event.rank == 0 && !event.payload && event.payload_size == 77);
+
+  /* A failure clears the payload of any struct that has one, so it is safe to free. */
+  event = (gocomm_event_t){.struct_size = offsetof(gocomm_event_t, message), .payload = &event, .payload_size = 77};
+  FAILS(gocomm_next_event(comm, &event, OPTS(.flags = GOCOMM_NO_WAIT)), NOT_FOUND, "");
+  CHECK(!event.payload && event.payload_size == 0);
 }
