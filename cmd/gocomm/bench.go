@@ -18,7 +18,7 @@ import (
 
 func benchCommand() *cobra.Command {
 	var (
-		ranks        int
+		ranks        = 2
 		calls, sizes []string
 		transports   string
 		asJSON       bool
@@ -41,7 +41,7 @@ GOCOMM_RANK are set, it is one rank of that job instead, and rank 0 prints the r
 			if isRank() {
 				return exitWith(0, benchAsRank(plan, transports, asJSON))
 			}
-			if err := checkSize(ranks); err != nil {
+			if err := checkSize(ranks, launch.MaxRanks); err != nil {
 				return err
 			}
 			if err := plan.Fits(ranks); err != nil {
@@ -62,7 +62,7 @@ GOCOMM_RANK are set, it is one rank of that job instead, and rank 0 prints the r
 		},
 	}
 	flags := command.Flags()
-	flags.IntVarP(&ranks, "ranks", "n", 2, "start `N` ranks")
+	flags.VarP((*decimal)(&ranks), "ranks", "n", "start `N` ranks")
 	flags.StringSliceVar(&calls, "calls", []string{"send", "allreduce"}, "a `list` of "+strings.Join(bench.Calls(), ", ")+"; or all")
 	flags.StringSliceVar(&sizes, "sizes", []string{"8", "256", "4KiB", "64KiB", "1MiB", "16MiB"}, "a `list` of bytes a rank")
 	flags.StringVar(&transports, "transports", "", "the `list` of allowed data paths, as in GOCOMM_TRANSPORTS")

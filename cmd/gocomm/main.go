@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -66,6 +67,7 @@ func execute() error {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
+	root.Flags().Bool("version", false, "print the version") // Cobra's own would take -v too.
 	root.SetVersionTemplate("gocomm {{.Version}}\n")
 	root.AddCommand(runCommand(), rendezvousCommand(), statusCommand(), benchCommand(), doctorCommand(), &cobra.Command{
 		Use:   "version",
@@ -81,6 +83,21 @@ func execute() error {
 		return err
 	}
 	return exitWith(usageStatus, fmt.Errorf("%s\nSee '%s --help'", strings.TrimSpace(err.Error()), command.CommandPath()))
+}
+
+// decimal is an integer flag. Cobra's own would read "010" as 8.
+type decimal int
+
+func (d *decimal) String() string { return strconv.Itoa(int(*d)) }
+func (d *decimal) Type() string   { return "int" }
+
+func (d *decimal) Set(text string) error {
+	value, err := strconv.Atoi(strings.TrimSpace(text))
+	if err != nil {
+		return errors.New("expected a whole number")
+	}
+	*d = decimal(value)
+	return nil
 }
 
 // duration is a flag that reads "0.5" and "500ms" alike.
@@ -101,9 +118,9 @@ func (d *duration) Set(text string) error {
 	return nil
 }
 
-func checkSize(size int) error {
-	if size < 1 || size > launch.MaxRanks {
-		return fmt.Errorf("-n must be from 1 to %d, not %d", launch.MaxRanks, size)
+func checkSize(size, limit int) error {
+	if size < 1 || size > limit {
+		return fmt.Errorf("-n must be from 1 to %d, not %d", limit, size)
 	}
 	return nil
 }

@@ -28,13 +28,13 @@ prints no ticket: the ranks take the same two variables.`,
 		Example: "  gocomm rendezvous -n 4\n  GOCOMM_ADDRESS=node-a:9000 gocomm rendezvous",
 		Args:    cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
-			if command.Flags().Changed("ranks") && (size < 1 || size > settings.MaxSize) {
-				return fmt.Errorf("-n must be from 1 to %d, not %d", settings.MaxSize, size)
+			if err := checkSize(size, settings.MaxSize); err != nil && command.Flags().Changed("ranks") {
+				return err
 			}
 			return exitWith(0, serveRendezvous(core.Config{Size: size}))
 		},
 	}
-	command.Flags().IntVarP(&size, "ranks", "n", 0, "a job starts with `N` ranks; by default GOCOMM_SIZE, here or on the ranks")
+	command.Flags().VarP((*decimal)(&size), "ranks", "n", "a job starts with `N` ranks; by default GOCOMM_SIZE, here or on the ranks")
 	return command
 }
 

@@ -29,7 +29,7 @@ on, and no process is left behind. Rank 0 gets standard input.`,
 			case options.MaxRestarts < 0:
 				return fmt.Errorf("--max-restarts must be 0 or more, not %d", options.MaxRestarts)
 			}
-			if err := checkSize(options.Size); err != nil {
+			if err := checkSize(options.Size, launch.MaxRanks); err != nil {
 				return err
 			}
 			options.Command = args
@@ -38,9 +38,9 @@ on, and no process is left behind. Rank 0 gets standard input.`,
 	}
 	flags := command.Flags()
 	flags.SetInterspersed(false) // What follows the program is the program's.
-	flags.IntVarP(&options.Size, "ranks", "n", 0, "start `N` ranks")
+	flags.VarP((*decimal)(&options.Size), "ranks", "n", "start `N` ranks")
 	flags.BoolVar(&options.KeepGoing, "keep-going", false, "let survivors go on; succeed if the last epoch's members exit 0")
-	flags.IntVar(&options.MaxRestarts, "max-restarts", 0, "restart failed ranks in their slots, at most `K` times in all")
+	flags.Var((*decimal)(&options.MaxRestarts), "max-restarts", "restart failed ranks in their slots, at most `K` times in all")
 	flags.Var((*duration)(&options.Grace), "grace", "time between asking ranks to end and killing them")
 	return command
 }

@@ -86,6 +86,13 @@ func TestManyRanks(t *testing.T) {
 	assert.ElementsMatch(t, want, s.stdout.lines())
 }
 
+func TestNumbersAreDecimal(t *testing.T) {
+	t.Parallel()
+	s := gocomm(t, "run", "--ranks", "010", "--max-restarts", " 09", "printenv", "GOCOMM_SIZE")
+	require.Zero(t, s.run())
+	assert.Contains(t, s.stdout.lines(), "[9] 10")
+}
+
 func TestProgramThatCannotStart(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
@@ -126,6 +133,7 @@ func TestBadCommandLines(t *testing.T) {
 		"run -n 1 --grace soon true":      "expected a duration",
 		"run -n 1 --grace -1 true":        "length of time",
 		"run -n 1 --max-restarts -1 true": "0 or more",
+		"-v":                              "unknown shorthand flag",
 		"rnu":                             "Did you mean",
 		"status --pid 0":                  "1 or more",
 		"bench --calls gossip":            "choose from send, allreduce",
