@@ -3,6 +3,7 @@ package bench
 import (
 	"encoding/binary"
 	"math"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -19,6 +20,14 @@ func TestSizes(t *testing.T) {
 		_, err := parseSize(text)
 		assert.ErrorContains(t, err, "not a size", text)
 	}
+}
+
+func TestJSON(t *testing.T) {
+	var text strings.Builder
+	results := Results{Format: jsonFormat, Version: "0.1.0", Ranks: 2, Transport: "shm,tcp", Results: []Result{{"send", 8, 0.5, 0.016, 100}}}
+	require.NoError(t, results.WriteJSON(&text))
+	assert.JSONEq(t, `{"format": 1, "version": "0.1.0", "ranks": 2, "transport": "shm,tcp", "results": [
+		{"call": "send", "bytes": 8, "microseconds": 0.5, "gigabytes_per_second": 0.016, "iterations": 100}]}`, text.String())
 }
 
 func TestCheckNoticesOneWrongElement(t *testing.T) {
