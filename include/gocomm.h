@@ -1,7 +1,8 @@
 /* gocomm: communication for distributed jobs whose workers come and go.
  *
  * This header is the reference for the C API. It is C99 and C++, and every
- * function may be called from any thread.
+ * function may be called from any thread. The buffers of messages and
+ * collectives may be host or CUDA device memory.
  *
  *   job           the processes that met at one rendezvous
  *   member        a stable slot in the job: the rank that a process had first
@@ -114,7 +115,8 @@ int gocomm_is_pending(gocomm_request_t request);
 
 /* ---- Life cycle ---- */
 
-/* A field that is left unset comes from the variable beside it. */
+/* A field that is left unset comes from the variable beside it. A NULL config
+ * leaves them all unset. */
 typedef struct gocomm_config {
   size_t struct_size;
   const char *address;        /* GOCOMM_ADDRESS: a ticket, or HOST:PORT where rank 0 serves */
@@ -133,8 +135,12 @@ typedef struct gocomm_config {
 #define GOCOMM_CONFIG_INIT \
   { sizeof(gocomm_config_t), NULL, -1, 0, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL }
 
-/* Serves a rendezvous from this process. Free *ticket with gocomm_free. */
+/* Serves a rendezvous from this process: on a free port, or at the address if
+ * that is HOST:PORT. Without a size, the ranks must give theirs. Free *ticket
+ * with gocomm_free. */
 gocomm_status_t gocomm_rendezvous_start(const gocomm_config_t *config, gocomm_rendezvous_t *rendezvous, char **ticket);
+
+/* Frees the handle and the port. A job that has started goes on. */
 gocomm_status_t gocomm_rendezvous_stop(gocomm_rendezvous_t rendezvous);
 
 /* Joins a job. With no settings at all, that is the job of the mpirun, mpiexec
@@ -159,7 +165,8 @@ gocomm_status_t gocomm_ticket(gocomm_t comm, char **ticket);
  *
  * A key belongs to the rank that put it, and no fence is ever required. Keys
  * and names have 1 to 1024 bytes, and values at most 16 MiB. A value comes back
- * with a NUL after its last byte; free it with gocomm_free. */
+ * with a NUL after its last byte; free it with gocomm_free. The pointer for its
+ * size may be NULL. */
 
 /* Stages a copy. GOCOMM_ON_DEMAND keeps it out of collecting fences. */
 gocomm_status_t gocomm_put(gocomm_t comm, const char *key, const void *value, size_t size, const gocomm_opts_t *opts);
@@ -223,6 +230,7 @@ typedef struct gocomm_peer {
  * alone, and gives NOT_FOUND where it would have to ask. */
 gocomm_status_t gocomm_peer(gocomm_t comm, int rank, gocomm_peer_t *peer, const gocomm_opts_t *opts);
 
+/* Later releases may add kinds: pass over those that you do not know. */
 typedef enum {
   GOCOMM_EVENT_FAILED = 1, /* a member was lost */
   GOCOMM_EVENT_RESTARTED,  /* a new process asks for the slot of a lost member */
@@ -293,7 +301,8 @@ gocomm_status_t gocomm_send(gocomm_t comm, const void *buffer, size_t size, int 
  * message, and stays receivable. */
 gocomm_status_t gocomm_recv(gocomm_t comm, void *buffer, size_t capacity, int source, int tag, gocomm_message_t *message, const gocomm_opts_t *opts);
 
-/* Waits for a message and leaves it receivable. With GOCOMM_NO_WAIT, none is NOT_FOUND. */
+/* Waits for a message and leaves it receivable. message may be NULL. With
+ * GOCOMM_NO_WAIT, none is NOT_FOUND. */
 gocomm_status_t gocomm_probe(gocomm_t comm, int source, int tag, gocomm_message_t *message, const gocomm_opts_t *opts);
 
 /* ---- Collectives ----
