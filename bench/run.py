@@ -72,7 +72,7 @@ def parse() -> argparse.Namespace:
     add("suites", nargs="+", choices=[*SUITES, "all"])
     add("--rounds", type=positive, default=5, help="turns for each contender (default 5)")
     add("--seconds", type=float, default=0.06, help="for a case in a round (default 0.06)")
-    add("--calls", type=calls, default=[], help="for shm, tcp and crowd: such as send,alltoall")
+    add("--calls", type=calls, default=[], help="for shm, tcp, tls, crowd: such as send,gather")
     add("--sizes", type=sizes, default=[], help="bytes, or a Dask suite's rows: such as 8,64K")
     add("--ranks", type=counts, default=[], help="for crowd, wireup and scale: such as 4,8")
     add("--no-pin", action="store_true", help="pin no contender to a core")

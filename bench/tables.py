@@ -51,9 +51,9 @@ def figure(value: float | None, scale: float = 1) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
-def ratio(theirs: float | None, ours: float | None) -> float | None:
-    """gocomm's speed as a multiple of another's, from their times."""
-    return None if theirs is None or ours is None else theirs / ours
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    """None unless both were measured."""
+    return None if top is None or bottom is None else top / bottom
 
 
 def speed(value: float | None) -> str:

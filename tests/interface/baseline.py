@@ -17,8 +17,8 @@ HEADING = (
 Facts = dict[str, str]
 
 
-def _of_go(module: Path) -> Facts:
-    names = c_interface.output("go", "run", "./tests/interface/gonames", cwd=module)
+def _of_go() -> Facts:
+    names = c_interface.output("go", "run", "./tests/interface/gonames", cwd=ROOT)
     return dict(line.split(": ", 1) for line in names.splitlines())
 
 
@@ -26,7 +26,7 @@ PARTS = {
     "c": lambda: c_interface.of_header(ROOT / "include/gocomm.h"),
     "library": lambda: c_interface.of_library(Path(os.environ["GOCOMM_LIBRARY"])),
     "python": lambda: python_interface.of_package(ROOT / "bindings/python/gocomm"),
-    "go": lambda: _of_go(ROOT),
+    "go": _of_go,
 }
 
 

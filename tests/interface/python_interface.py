@@ -45,10 +45,10 @@ def _describe(name: str, thing: Any, facts: dict[str, str]) -> None:
         for base in [base for it in (thing, *thing.mro()) for base in it.bases]:
             path = getattr(base, "canonical_path", base)
             short = path.rpartition(".")[2]
-            if not path.startswith("gocomm.") or short in thing.package.exports:
-                facts[f"{name} derives from {short if path.startswith('gocomm.') else path}"] = (
-                    "yes"
-                )
+            if not path.startswith("gocomm."):
+                facts[f"{name} derives from {path}"] = "yes"
+            elif short in thing.package.exports:
+                facts[f"{name} derives from {short}"] = "yes"
         made_here = thing.name in _HANDED_OUT or "dataclass" in thing.labels
         for key, member in thing.all_members.items():
             if key[0] != "_" or key in _PROTOCOLS or (key == "__init__" and not made_here):

@@ -17,7 +17,7 @@ import (
 	"strings"
 )
 
-// The types that this package's signatures mention are public, wherever they are declared.
+// api is the package whose signatures make the types that they mention public, wherever those are declared.
 const api = "gocomm/core"
 
 func main() {

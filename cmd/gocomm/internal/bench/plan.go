@@ -1,5 +1,5 @@
 // Package bench times calls on a communicator, and checks what they deliver.
-// It uses only the public Go API, and does not know how its ranks were started.
+// It calls only the public Go API, and does not know how its ranks were started.
 package bench
 
 import (

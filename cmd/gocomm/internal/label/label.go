@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// MaxLine is the longest line that is held back until it is whole. A longer
+	// maxLine is the longest line that is held back until it is whole. A longer
 	// one is passed on in pieces, and is broken only where another line cuts in.
-	MaxLine = 1 << 20
+	maxLine = 1 << 20
 
 	// A terminal is shown an unfinished line after this long: it may be a prompt
 	// or a progress bar.
@@ -201,7 +201,7 @@ func (s *Stream) took(n int) {
 	full := len(s.held) == cap(s.held)
 	if end := bytes.LastIndexByte(s.held[before:], '\n'); end >= 0 {
 		s.pass(before + end + 1)
-	} else if len(s.held) > MaxLine {
+	} else if len(s.held) > maxLine {
 		s.pass(len(s.held))
 	}
 	if full && cap(s.held) < busyBuffer {

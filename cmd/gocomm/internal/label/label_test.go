@@ -1,4 +1,4 @@
-package label_test
+package label
 
 import (
 	"os"
@@ -9,15 +9,13 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"gocomm/cmd/gocomm/internal/label"
 )
 
-func fileSink(t *testing.T) (*label.Sink, func() string) {
+func fileSink(t *testing.T) (*Sink, func() string) {
 	file, err := os.Create(filepath.Join(t.TempDir(), "out"))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = file.Close() })
-	sink, _ := label.Sinks(int(file.Fd()), int(file.Fd()), func(err error) { t.Error(err) })
+	sink, _ := Sinks(int(file.Fd()), int(file.Fd()), func(err error) { t.Error(err) })
 	return sink, func() string {
 		text, _ := os.ReadFile(file.Name())
 		return string(text)
@@ -25,7 +23,7 @@ func fileSink(t *testing.T) (*label.Sink, func() string) {
 }
 
 // feed opens a stream and writes to it, but does not close it.
-func feed(t *testing.T, sink *label.Sink, text string) (*label.Stream, *os.File) {
+func feed(t *testing.T, sink *Sink, text string) (*Stream, *os.File) {
 	stream, fd, err := sink.Open("[0] ")
 	require.NoError(t, err)
 	pipe := os.NewFile(uintptr(fd), "pipe")
@@ -35,7 +33,7 @@ func feed(t *testing.T, sink *label.Sink, text string) (*label.Stream, *os.File)
 	return stream, pipe
 }
 
-func finish(t *testing.T, stream *label.Stream) {
+func finish(t *testing.T, stream *Stream) {
 	stream.Finish()
 	select {
 	case <-stream.Done():
@@ -46,7 +44,7 @@ func finish(t *testing.T, stream *label.Stream) {
 
 func TestLongestWholeLine(t *testing.T) {
 	sink, written := fileSink(t)
-	line := strings.Repeat("x", label.MaxLine)
+	line := strings.Repeat("x", maxLine)
 	stream, _ := feed(t, sink, line)
 	sink.Println("other")
 	finish(t, stream)
@@ -55,7 +53,7 @@ func TestLongestWholeLine(t *testing.T) {
 
 func TestLongerLineIsLabelledAgainWhereAnotherCutsIn(t *testing.T) {
 	sink, written := fileSink(t)
-	line := strings.Repeat("x", label.MaxLine+1)
+	line := strings.Repeat("x", maxLine+1)
 	stream, pipe := feed(t, sink, line)
 	require.Eventually(t, func() bool { return written() != "" }, time.Minute, time.Millisecond)
 	sink.Println("other")

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -58,13 +59,13 @@ func (p *process) String() string {
 
 // fate words an ended process as "rank 2 (pid 4711) was killed by SIGKILL".
 func (p *process) fate() string {
-	if p.killed && p.how[0] == 'k' {
+	switch {
+	case !strings.HasPrefix(p.how, killedBy):
+		return fmt.Sprintf("%v %s", p, p.how)
+	case p.killed:
 		return fmt.Sprintf("%v was frozen, and has been killed", p)
 	}
-	if p.how[0] == 'k' {
-		return fmt.Sprintf("%v was %s", p, p.how)
-	}
-	return fmt.Sprintf("%v %s", p, p.how)
+	return fmt.Sprintf("%v was %s", p, p.how)
 }
 
 // job is the state of all processes. The keeper's thread starts and signals

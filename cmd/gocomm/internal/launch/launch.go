@@ -173,10 +173,12 @@ func killFamily(child proc.Process) error {
 	return unix.Kill(child.PID, unix.SIGKILL)
 }
 
+const killedBy = "killed by "
+
 // describe words an end as "killed by SIGKILL" or "exited with status 3".
 func describe(how unix.WaitStatus) string {
 	if how.Signaled() {
-		return "killed by " + signalName(how.Signal())
+		return killedBy + signalName(how.Signal())
 	}
 	return fmt.Sprintf("exited with status %d", how.ExitStatus())
 }

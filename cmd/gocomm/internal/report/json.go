@@ -66,7 +66,7 @@ func JSON(job *tooling.Job) ([]byte, error) {
 	for _, joiner := range job.Joiners {
 		out.Joiners = append(out.Joiners, process(joiner))
 	}
-	why := Holdups(job)
+	why := holdups(job)
 	for _, rank := range slices.Sorted(maps.Keys(why)) {
 		out.HoldingUp = append(out.HoldingUp, jsonHoldup{Rank: rank, Reason: why[rank]})
 	}

@@ -12,8 +12,8 @@ import (
 	"gocomm/internal/tooling"
 )
 
-// Holdups says, by rank, why each of the members that hold up the rest does so.
-func Holdups(job *tooling.Job) map[int]string {
+// holdups says, by rank, why each of the members that hold up the rest does so.
+func holdups(job *tooling.Job) map[int]string {
 	var collectives, fences uint64 // the furthest that anyone waits in
 	waiters := map[int][]int{}     // by the rank that they wait for
 	decisions := map[int]string{}  // the reform or agree that waits for a rank

@@ -1,4 +1,4 @@
-package report_test
+package report
 
 import (
 	"strings"
@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"gocomm/cmd/gocomm/internal/report"
 	"gocomm/internal/tooling"
 )
 
@@ -43,7 +42,7 @@ Waiting for a reform to admit them:
 Holding up the rest:
   rank 2 has entered 411 of 412 collectives
   rank 5 does not answer
-`, report.Text(job))
+`, Text(job))
 }
 
 func TestHoldups(t *testing.T) {
@@ -63,17 +62,17 @@ func TestHoldups(t *testing.T) {
 	} {
 		job := jobIn(3, c.call)
 		c.change(job.Members)
-		assert.Equal(t, c.want, report.Holdups(job), name)
+		assert.Equal(t, c.want, holdups(job), name)
 	}
 }
 
 func TestDeadlockIsSuggested(t *testing.T) {
-	assert.Contains(t, report.Text(jobIn(2, "recv")), "waiting for each other")
-	assert.Contains(t, report.Text(jobIn(2, "")), "No rank is holding up")
+	assert.Contains(t, Text(jobIn(2, "recv")), "waiting for each other")
+	assert.Contains(t, Text(jobIn(2, "")), "No rank is holding up")
 }
 
 func TestJSON(t *testing.T) {
-	text, err := report.JSON(jobIn(1, "recv"))
+	text, err := JSON(jobIn(1, "recv"))
 	require.NoError(t, err)
 	assert.True(t, strings.HasSuffix(string(text), "\n"))
 	assert.JSONEq(t, `{"format": 1, "started": true, "size": 1, "missing": [], "epoch": 1, "broken": "",

@@ -29,7 +29,7 @@ func Text(job *tooling.Job) string {
 	}
 	out.WriteString("\n")
 
-	why := Holdups(job)
+	why := holdups(job)
 	table := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
 	for _, members := range groups(job.Members, why) {
 		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\n", who(members), members[0].Health, doing(members))
