@@ -150,6 +150,17 @@ func TestAPublishThatGaveUpHoldsNoName(t *testing.T) {
 	}
 }
 
+func TestOverlappingPublishesOfAnothersNameAreAllRefused(t *testing.T) {
+	j := startJob(t, 2)
+	for i := range 20 {
+		name := fmt.Sprint("name", i)
+		require.NoError(t, j[1].Publish(ctx, name, nil))
+		for _, err := range parallel(8, func(int) error { return j[0].Publish(ctx, name, nil) }) {
+			requireError(t, err, core.ErrInvalidArgument, 1)
+		}
+	}
+}
+
 func TestAnUnpublishThatGaveUpLosesNoLaterPublish(t *testing.T) {
 	m := startMixedJob(t, 2, "shm", patience)
 	c := m.job[0]

@@ -18,6 +18,9 @@ import (
 type directory struct {
 	publishers  map[string]*claim
 	nameWaiters waiters
+
+	publishing     map[string]bool // the names that this rank is in the middle of publishing
+	publishWaiters waiters
 }
 
 // claim is one publish. Its address tells it from a later one by the same rank.
@@ -102,6 +105,11 @@ func (x *Exchange) askHome(ctx context.Context, action wire.Name_Action, name st
 // Publish makes a name known, or replaces its value.
 func (x *Exchange) Publish(ctx context.Context, name string, value []byte) error {
 	name = strings.Clone(name)
+	release, err := x.takeTurn(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer release()
 	// The value is in place before the home can send anyone here for it.
 	isNew, err := x.store.setName(name, string(value), len(x.view.GetMembers()))
 	if !isNew {
@@ -120,6 +128,24 @@ func (x *Exchange) Publish(ctx context.Context, name string, value []byte) error
 		x.store.deleteName(name)
 	}
 	return err
+}
+
+// takeTurn waits for this rank's earlier publish of a name, whose claim may yet fail.
+func (x *Exchange) takeTurn(ctx context.Context, name string) (release func(), err error) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for x.publishing[name] {
+		if err := x.publishWaiters.wait(ctx, &x.mu, name); err != nil {
+			return nil, err
+		}
+	}
+	x.publishing[name] = true
+	return func() {
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		delete(x.publishing, name)
+		x.publishWaiters.wake(name)
+	}, nil
 }
 
 // Unpublish withdraws a name of this rank.
