@@ -17,9 +17,11 @@ const maxAnnounced = 8
 // bindHost is the address to listen on, or "" for all of them.
 func bindHost(s *settings.Settings) (string, error) {
 	if s.Ticket.Credentials.Open() {
-		// Without a secret, nothing may be reachable from another host.
-		host, _, _ := net.SplitHostPort(s.Ticket.Addresses[0])
-		return host, nil
+		// Without a secret, nothing may be reachable from another host, whatever the ticket advertises.
+		if host, _, _ := net.SplitHostPort(s.Ticket.Addresses[0]); net.ParseIP(host).IsLoopback() {
+			return host, nil
+		}
+		return "localhost", nil
 	}
 	wanted := strings.Trim(s.Interface, "[]")
 	if wanted == "" {
