@@ -43,7 +43,7 @@ func (p *Place) usePMIx(env environment) {
 // comes the launcher's own, which is seldom on the search path.
 func (p *Place) throughPMIx(server netip.AddrPort, message string) (string, int, error) {
 	if C.gocomm_mpi_state() == C.MPI_ENDED {
-		return "", 0, status.Errorf(status.Unsupported, "MPI has been finalized, and PMIx cannot be started twice in a process; init gocomm before MPI_Finalize%s", wayOut)
+		return "", 0, status.Errorf(status.Unsupported, "MPI_Finalize has ended this process's connection to %s; init gocomm before MPI_Finalize%s", p.Launcher, wayOut)
 	}
 	var libraries []string
 	for _, pid := range append([]int{os.Getpid()}, ancestors()...) {

@@ -24,7 +24,7 @@ func quorum(e electorate) *status.Error {
 	doubtful := e.absent.without(e.proven).list()
 	return status.Blame(status.NoQuorum, doubtful[0],
 		"no quorum: only %d of %d members are in touch, and %s may have gone on without them "+
-			"(GOCOMM_FORCE goes ahead, at the risk of two groups)", present, counted, status.Ranks(doubtful))
+			"(the flag GOCOMM_FORCE, or force=True, goes ahead at the risk of two groups)", present, counted, status.Ranks(doubtful))
 }
 
 func (m *Machine) electorate(a *agreement) electorate {
