@@ -617,9 +617,8 @@ type Verdict struct {
 	Kind  Verdict_Kind           `protobuf:"varint,2,opt,name=kind,proto3,enum=gocomm.wire.Verdict_Kind" json:"kind,omitempty"`
 	How   string                 `protobuf:"bytes,3,opt,name=how,proto3" json:"how,omitempty"` // "killed by SIGKILL", or a leaver's reason
 	// It is gone for good, and cannot have agreed to anything without us.
-	Proof         bool   `protobuf:"varint,4,opt,name=proof,proto3" json:"proof,omitempty"`
-	Restarted     bool   `protobuf:"varint,5,opt,name=restarted,proto3" json:"restarted,omitempty"`
-	Witness       uint32 `protobuf:"varint,6,opt,name=witness,proto3" json:"witness,omitempty"` // the rank that saw it first
+	Proof         bool `protobuf:"varint,4,opt,name=proof,proto3" json:"proof,omitempty"`
+	Restarted     bool `protobuf:"varint,5,opt,name=restarted,proto3" json:"restarted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -687,13 +686,6 @@ func (x *Verdict) GetRestarted() bool {
 		return x.Restarted
 	}
 	return false
-}
-
-func (x *Verdict) GetWitness() uint32 {
-	if x != nil {
-		return x.Witness
-	}
-	return 0
 }
 
 // Intent is an announced leave: the member takes no further part in a reform.
@@ -1309,14 +1301,13 @@ const file_internal_wire_membership_proto_rawDesc = "" +
 	"\vDeviceFault\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\rR\x06device\x12\x12\n" +
-	"\x04text\x18\x03 \x01(\tR\x04text\"\xe2\x01\n" +
+	"\x04text\x18\x03 \x01(\tR\x04text\"\xc8\x01\n" +
 	"\aVerdict\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\rR\x04rank\x12-\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x19.gocomm.wire.Verdict.KindR\x04kind\x12\x10\n" +
 	"\x03how\x18\x03 \x01(\tR\x03how\x12\x14\n" +
 	"\x05proof\x18\x04 \x01(\bR\x05proof\x12\x1c\n" +
-	"\trestarted\x18\x05 \x01(\bR\trestarted\x12\x18\n" +
-	"\awitness\x18\x06 \x01(\rR\awitness\"4\n" +
+	"\trestarted\x18\x05 \x01(\bR\trestarted\"4\n" +
 	"\x04Kind\x12\n" +
 	"\n" +
 	"\x06SILENT\x10\x00\x12\n" +

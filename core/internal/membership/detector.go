@@ -66,7 +66,7 @@ func (m *Machine) exited(incarnation uint64, how string, restarted bool) {
 	}
 	e.restarted = e.restarted || restarted
 	if rank := m.rankOf(incarnation); m.gone.has(rank) {
-		m.learn(m.exitVerdict(rank, e), local)
+		m.learn(e.verdict(rank), local)
 	} else if rank < 0 {
 		m.loseOutsider(incarnation)
 	} else {
@@ -74,11 +74,8 @@ func (m *Machine) exited(incarnation uint64, how string, restarted bool) {
 	}
 }
 
-func (m *Machine) exitVerdict(rank int, e *exit) *wire.Verdict {
-	return &wire.Verdict{
-		Rank: uint32(rank), Kind: wire.Verdict_EXITED, How: e.how,
-		Proof: e.proof, Restarted: e.restarted, Witness: uint32(m.rank),
-	}
+func (e *exit) verdict(rank int) *wire.Verdict {
+	return &wire.Verdict{Rank: uint32(rank), Kind: wire.Verdict_EXITED, How: e.how, Proof: e.proof, Restarted: e.restarted}
 }
 
 // Down says that a connection ended, or that none could be made.
@@ -255,10 +252,10 @@ func (m *Machine) accuse(w *watch) {
 		m.loseOutsider(w.peer.Incarnation)
 		return
 	}
-	verdict := &wire.Verdict{Rank: uint32(w.rank), Witness: uint32(m.rank)}
+	verdict := &wire.Verdict{Rank: uint32(w.rank)}
 	switch e := m.exits[w.peer.Incarnation]; {
 	case e != nil:
-		verdict = m.exitVerdict(w.rank, e)
+		verdict = e.verdict(w.rank)
 	case w.refusedAt != 0 && w.closedAt != 0:
 		verdict.Kind, verdict.How = wire.Verdict_CLOSED, fmt.Sprintf("its connection closed, and it cannot be reached (%s)", w.why)
 	case w.refusedAt != 0:

@@ -187,7 +187,7 @@ func (m *Machine) carryFacts(old *epoch) {
 	for was := range old.gone.all() {
 		if rank := rankOfMember(m.view, old.view.Members[was]); rank >= 0 {
 			verdict := proto.CloneOf(old.fates[was].verdict)
-			verdict.Rank, verdict.Witness = uint32(rank), uint32(m.rank)
+			verdict.Rank = uint32(rank)
 			m.condemn(verdict, local)
 			m.fates[rank].lease = min(m.fates[rank].lease, old.fates[was].lease)
 			m.fates[rank].vanished = old.fates[was].vanished
@@ -261,9 +261,7 @@ func (m *Machine) dismissed(from uint64, message *wire.Membership) {
 	case m.dazed() || dismissal.Answer && dismissal.Quorate && !m.gone.has(rank):
 		m.exclude(fmt.Sprintf("%s holds it lost%s", m.view.Describe(rank), because(status.Printable(dismissal.Verdict.GetHow()))))
 	case dismissal.Answer:
-		m.learn(&wire.Verdict{
-			Rank: uint32(rank), Witness: uint32(m.rank), How: fmt.Sprintf("it has lost touch with rank %d", m.rank),
-		}, local)
+		m.learn(&wire.Verdict{Rank: uint32(rank), How: fmt.Sprintf("it has lost touch with rank %d", m.rank)}, local)
 	}
 }
 

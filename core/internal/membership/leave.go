@@ -77,10 +77,7 @@ func causeOf(err *status.Error, progress Progress) *wire.Cause {
 }
 
 func (m *Machine) farewell(reason string) *wire.Verdict {
-	return &wire.Verdict{
-		Rank: uint32(m.rank), Witness: uint32(m.rank), Kind: wire.Verdict_LEFT,
-		How: status.Printable(reason), Proof: m.undivided(),
-	}
+	return &wire.Verdict{Rank: uint32(m.rank), Kind: wire.Verdict_LEFT, How: status.Printable(reason), Proof: m.undivided()}
 }
 
 // depart sends the farewell with all that is known, so that no peer takes this
@@ -109,10 +106,7 @@ func (m *Machine) receiveFarewell(from int, news *wire.News) {
 }
 
 func (m *Machine) learnLeft(rank int, farewell *wire.Verdict) {
-	m.learn(&wire.Verdict{
-		Rank: uint32(rank), Witness: uint32(rank), Kind: wire.Verdict_LEFT,
-		How: farewell.How, Proof: farewell.Proof,
-	}, rank)
+	m.learn(&wire.Verdict{Rank: uint32(rank), Kind: wire.Verdict_LEFT, How: farewell.How, Proof: farewell.Proof}, rank)
 }
 
 // Finalizing says that this member waits in finalize, and will not agree or reform again.

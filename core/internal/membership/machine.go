@@ -151,9 +151,6 @@ func New(config Config) *Machine {
 	return m
 }
 
-// View returns the current view, or nil.
-func (m *Machine) View() *wire.View { return m.view }
-
 // Tick lets time pass.
 func (m *Machine) Tick() {
 	m.begin()

@@ -103,10 +103,7 @@ func mergeVerdicts(old, next *wire.Verdict) *wire.Verdict {
 	if !better && proof == old.Proof && restarted == old.Restarted {
 		return nil
 	}
-	return &wire.Verdict{
-		Rank: old.Rank, Kind: story.Kind, How: story.How, Witness: old.Witness,
-		Proof: proof, Restarted: restarted,
-	}
+	return &wire.Verdict{Rank: old.Rank, Kind: story.Kind, How: story.How, Proof: proof, Restarted: restarted}
 }
 
 func verdictCode(verdict *wire.Verdict) status.Code {
