@@ -26,17 +26,28 @@ type Host interface {
 	// Drop closes the connections to a lost member.
 	Drop(incarnation uint64)
 
+	Observer
+	Event(event Event)
+	// Done ends the pending Join, Agree or Reform.
+	Done(result Result)
+}
+
+// Observer hears of decisions, one call at a time, in order. Ranks are those of the epoch last installed.
+type Observer interface {
+	// Installed comes before anything else about an epoch, and before Found, Join or Reform ends with it.
 	Installed(view *wire.View)
+	// Gone says that a member is lost or has left: err has code PeerUnavailable, PeerRestarted or
+	// PeerLeft. It comes again if that code changes, and always after the Broken that it causes.
 	Gone(rank int, err *status.Error)
+	// Broken comes whenever the merged Cause of the epoch, or of one part, changes.
 	Broken(cause *wire.Cause)
+	// Excluded says that the job has gone on, or will go on, without this process. It is final.
 	Excluded(err *status.Error)
+	// Evicted says that others want to agree while this process is in finalize. It should Leave.
 	Evicted()
 	// Standing follows each change of the verdicts. silent lists the incarnations
 	// that were lost by silence, and only grows within an epoch.
 	Standing(silent []uint64, quorate bool)
-	Event(event Event)
-	// Done ends the pending Join, Agree or Reform.
-	Done(result Result)
 }
 
 // EventKind says what an Event is about.
@@ -49,8 +60,8 @@ const (
 	Leaving
 	Left
 	Joiner
-	_ // the roster's own two
-	_
+	User // The roster makes this one and the next.
+	Overflow
 	DeviceFailed
 )
 
@@ -126,7 +137,7 @@ type epoch struct {
 	finished rankSet
 	causes   []*wire.Cause
 	anyLeft  bool
-	silent   []uint64 // see Host.Standing
+	silent   []uint64 // see Observer.Standing
 	judged   bool     // the host has yet to hear of a change in the fates
 
 	deviceFaults []*wire.DeviceFault

@@ -20,10 +20,8 @@ type Down struct {
 	Incarnation uint64
 	Err         error
 	Established bool // false: the dial failed
-	// Successor is the other incarnation of this job that answered at the peer's
-	// very address, on its host; else 0.
-	Successor uint64
-	SameSlot  bool // the successor holds or asks for the peer's slot
+	Succeeded   bool // another incarnation of this job answered at the peer's very address, on its host
+	SameSlot    bool // that one holds or asks for the peer's slot
 }
 
 func (d *Down) Error() string { return d.Err.Error() }

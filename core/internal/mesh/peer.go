@@ -60,7 +60,7 @@ func (p *peer) dial(member *wire.Member) {
 	}
 	down := Down{Incarnation: p.incarnation, Err: err}
 	if successor, ok := endpoint.Successor(err, member); ok {
-		down.Successor, down.SameSlot = successor.Incarnation, successor.Slot == member.GetSlot()
+		down.Succeeded, down.SameSlot = true, successor.Slot == member.GetSlot()
 	}
 	p.mesh.fail(p, down)
 }

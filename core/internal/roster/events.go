@@ -9,25 +9,21 @@ import (
 	"gocomm/internal/status"
 )
 
-// EventKind says what an Event is about.
-type EventKind int
-
-// The kinds, in the C header's order.
+// The kinds of Event.
 const (
-	EventFailed    = EventKind(membership.Failed)
-	EventRestarted = EventKind(membership.Restarted)
-	EventLeaving   = EventKind(membership.Leaving)
-	EventLeft      = EventKind(membership.Left)
-	EventJoiner    = EventKind(membership.Joiner)
-	EventUser      = EventJoiner + 1
-	EventOverflow  = EventJoiner + 2
-
-	EventDeviceFailed = EventKind(membership.DeviceFailed)
+	EventFailed       = membership.Failed
+	EventRestarted    = membership.Restarted
+	EventLeaving      = membership.Leaving
+	EventLeft         = membership.Left
+	EventJoiner       = membership.Joiner
+	EventUser         = membership.User
+	EventOverflow     = membership.Overflow
+	EventDeviceFailed = membership.DeviceFailed
 )
 
 // Event is something that the application may want to hear of.
 type Event struct {
-	Kind    EventKind
+	Kind    membership.EventKind
 	Rank    int // in Epoch, or -1
 	Epoch   int64
 	Message string

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"syscall"
 	"testing"
@@ -77,7 +78,7 @@ func (j *job) start(slot int, changes ...func(*wire.Member)) *node {
 	for _, change := range changes {
 		change(n.self)
 	}
-	n.Roster = New(Config{Self: n.self, Network: n, Observer: n, FailureTimeout: j.timeout, Go: j.tasks.Go})
+	n.Roster = New(Config{Self: n.self, Network: n, Observer: n, FailureTimeout: j.timeout, Log: slog.New(slog.DiscardHandler), Go: j.tasks.Go})
 	j.nodes[n.self.Incarnation] = n
 	j.tasks.Go(func() {
 		for {

@@ -7,12 +7,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gocomm/core/internal/membership"
-	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
 
 // host is what the machine sees of a Roster. Its methods run under the Roster's lock.
-type host struct{ *Roster }
+type host struct {
+	*Roster
+	membership.Observer
+}
 
 // now counts a suspend too, which Go's monotonic clock leaves out.
 func now() time.Duration {
@@ -54,18 +56,11 @@ func (h host) Unwatch(incarnation uint64) {
 	}
 }
 
-func (h host) Drop(incarnation uint64)          { h.config.Network.Drop(incarnation) }
-func (h host) Installed(view *wire.View)        { h.config.Observer.Installed(view) }
-func (h host) Gone(rank int, err *status.Error) { h.config.Observer.Gone(rank, err) }
-func (h host) Broken(cause *wire.Cause)         { h.config.Observer.Broken(cause) }
-func (h host) Excluded(err *status.Error)       { h.config.Observer.Excluded(err) }
-func (h host) Evicted()                         { h.config.Observer.Evicted() }
-func (h host) Done(result membership.Result)    { h.result <- result }
-
-func (h host) Standing(silent []uint64, quorate bool) { h.config.Observer.Standing(silent, quorate) }
+func (h host) Drop(incarnation uint64)       { h.config.Network.Drop(incarnation) }
+func (h host) Done(result membership.Result) { h.result <- result }
 
 func (h host) Event(event membership.Event) {
-	h.Post(Event{Kind: EventKind(event.Kind), Rank: event.Rank, Epoch: event.Epoch, Message: event.Message})
+	h.Post(Event{Kind: event.Kind, Rank: event.Rank, Epoch: event.Epoch, Message: event.Message})
 	switch {
 	case h.finalizing:
 	case event.Kind == membership.Failed, event.Kind == membership.DeviceFailed:

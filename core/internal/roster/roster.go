@@ -25,29 +25,11 @@ type Network interface {
 	Drop(incarnation uint64)
 }
 
-// Observer hears of decisions, one call at a time, in order. Its methods return quickly, and
-// never call the Roster. Ranks are those of the epoch last installed.
-type Observer interface {
-	// Installed comes before anything else about an epoch, and before Found, Join or Reform returns it.
-	Installed(view *wire.View)
-	// Gone says that a member is lost or has left: err has code PeerUnavailable, PeerRestarted or
-	// PeerLeft. It comes again if that code changes, and always after the Broken that it causes.
-	Gone(rank int, err *status.Error)
-	// Broken comes whenever the merged Cause of the epoch, or of one part, changes.
-	Broken(cause *wire.Cause)
-	// Excluded says that the job has gone on, or will go on, without this process. It is final.
-	Excluded(err *status.Error)
-	// Evicted says that others want to agree while this process is in finalize. It should Leave.
-	Evicted()
-	// Standing is as in membership.Host.
-	Standing(silent []uint64, quorate bool)
-}
-
 // Config is what a Roster needs.
 type Config struct {
 	Self           *wire.Member
 	Network        Network
-	Observer       Observer
+	Observer       membership.Observer // Its methods return quickly, and never call the Roster.
 	FailureTimeout time.Duration
 	Log            *slog.Logger
 	// Go runs a goroutine that the caller waits for at shutdown, and whose panic it reports.
@@ -77,12 +59,9 @@ type Roster struct {
 
 // New starts a Roster. It answers pings at once, and keeps other messages until Found or Join has a view.
 func New(config Config) *Roster {
-	if config.Log == nil {
-		config.Log = slog.New(slog.DiscardHandler)
-	}
 	r := &Roster{config: config, closed: make(chan struct{}), processes: map[uint64]func(){}, timer: time.NewTimer(0)}
 	r.machine = membership.New(membership.Config{
-		Self: config.Self, Host: host{r}, FailureTimeout: config.FailureTimeout, Misfit: config.Misfit,
+		Self: config.Self, Host: host{r, config.Observer}, FailureTimeout: config.FailureTimeout, Misfit: config.Misfit,
 		Rand: rand.New(rand.NewPCG(config.Self.GetIncarnation(), 0)),
 	})
 	config.Go(r.tick)
@@ -140,11 +119,7 @@ func (r *Roster) Receive(from uint64, message *wire.Membership) {
 
 // Down takes the news that a connection ended, or that none could be made.
 func (r *Roster) Down(down mesh.Down) {
-	why := "no reason is known"
-	if down.Err != nil {
-		why = down.Err.Error()
-	}
-	r.run(func(m *membership.Machine) { m.Down(down.Incarnation, classify(down), why) })
+	r.run(func(m *membership.Machine) { m.Down(down.Incarnation, classify(down), down.Error()) })
 }
 
 func classify(down mesh.Down) membership.Trouble {
@@ -152,9 +127,9 @@ func classify(down mesh.Down) membership.Trouble {
 	switch {
 	case down.Established:
 		return membership.Closed
-	case down.Successor != 0 && down.SameSlot:
+	case down.Succeeded && down.SameSlot:
 		return membership.Replaced
-	case down.Successor != 0:
+	case down.Succeeded:
 		return membership.Succeeded
 	case errors.Is(down.Err, status.Limit), errors.Is(down.Err, syscall.EADDRNOTAVAIL):
 		return membership.Exhausted

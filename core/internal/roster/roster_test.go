@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"gocomm/core/internal/membership"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
@@ -140,8 +141,8 @@ func TestReplacementTakesTheSlot(t *testing.T) {
 		}
 		return err
 	})
-	kinds := []EventKind{nodes[0].event().Kind, nodes[0].event().Kind, nodes[0].event().Kind}
-	assert.Equal(t, []EventKind{EventFailed, EventJoiner, EventRestarted}, kinds)
+	kinds := []membership.EventKind{nodes[0].event().Kind, nodes[0].event().Kind, nodes[0].event().Kind}
+	assert.Equal(t, []membership.EventKind{EventFailed, EventJoiner, EventRestarted}, kinds)
 	assert.Empty(t, nodes[0].Joiners())
 	assert.Empty(t, nodes[3].self.Names)
 }
