@@ -22,9 +22,9 @@ func Add(fd int) {
 	}
 }
 
-// Remove forgets a descriptor. Call it before the close: afterwards the number
+// remove forgets a descriptor. Call it before the close: afterwards the number
 // may belong to the host program.
-func Remove(fd int) {
+func remove(fd int) {
 	if fd/64 < len(Table) {
 		Table[fd/64].And(^uint64(1 << (fd % 64)))
 	}
@@ -32,7 +32,7 @@ func Remove(fd int) {
 
 // Close forgets and closes a descriptor.
 func Close(fd int) {
-	Remove(fd)
+	remove(fd)
 	_ = unix.Close(fd) // Linux frees it whatever close returns.
 }
 
@@ -50,7 +50,7 @@ func Track(c interface {
 	// Control fails once c is closed, so a reused number is never touched.
 	_ = raw.Control(func(fd uintptr) { Add(int(fd)) })
 	return func() {
-		_ = raw.Control(func(fd uintptr) { Remove(int(fd)) })
+		_ = raw.Control(func(fd uintptr) { remove(int(fd)) })
 		_ = c.Close()
 	}
 }

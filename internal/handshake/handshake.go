@@ -56,8 +56,7 @@ const (
 	accepted
 )
 
-// ErrNotGocomm says that the other side speaks some other protocol.
-var ErrNotGocomm = errors.New("what answers there is not gocomm")
+var errNotGocomm = errors.New("what answers there is not gocomm")
 
 // Purpose is what a connection is for.
 type Purpose uint8
@@ -106,7 +105,7 @@ func (g *greeting) read(conn io.Reader) error {
 		return ErrTLSThere
 	}
 	if string(g[:len(magic)]) != magic {
-		return ErrNotGocomm
+		return errNotGocomm
 	}
 	if version := binary.LittleEndian.Uint16(g[len(magic):]); version != Version {
 		return status.Errorf(status.Denied, "the other side speaks protocol version %d, and this one version %d; use one version of gocomm throughout", version, Version)

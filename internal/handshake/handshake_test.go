@@ -79,5 +79,5 @@ func TestAnotherProtocolGetsNoAnswer(t *testing.T) {
 		answer, _ := io.ReadAll(conn)
 		require.Empty(t, answer)
 	})
-	require.ErrorIs(t, found.err, ErrNotGocomm)
+	require.ErrorIs(t, found.err, errNotGocomm)
 }

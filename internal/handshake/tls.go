@@ -21,7 +21,7 @@ var (
 func DialTLS(conn io.ReadWriter, credentials *ticket.Credentials, self Party, purpose Purpose, wanted uint64) (*seal.Session, error) {
 	session, err := seal.Client(conn)
 	if other, ok := errors.AsType[*seal.NotTLSError](err); ok {
-		if err = ErrNotGocomm; bytes.HasPrefix([]byte(magic), other.Start[:]) {
+		if err = errNotGocomm; bytes.HasPrefix([]byte(magic), other.Start[:]) {
 			err = ErrTLSHere
 		}
 	}
@@ -42,7 +42,7 @@ func AcceptTLS(conn io.ReadWriter, credentials *ticket.Credentials, self Party) 
 		refuse(conn)
 		return nil, Party{}, 0, ErrTLSHere
 	case !seal.Begins(start[:]):
-		return nil, Party{}, 0, ErrNotGocomm
+		return nil, Party{}, 0, errNotGocomm
 	}
 	session, err := seal.Server(struct {
 		io.Reader

@@ -96,13 +96,13 @@ func (s *Session) Receive(dst []byte, source io.Reader) (n int, _ error) {
 			if in.opened = n == len(dst); err == nil || errors.Is(err, syscall.EAGAIN) {
 				continue
 			}
-			in.err, in.opened, in.left, in.start = ErrAltered, false, 0, in.end
+			in.err, in.opened, in.left, in.start = errAltered, false, 0, in.end
 		}
 		if n > 0 {
 			break
 		}
 		if in.err != nil {
-			return 0, ErrAltered
+			return 0, errAltered
 		}
 		if got, err := in.fill(source); got == 0 {
 			return 0, err

@@ -123,5 +123,5 @@ func (s stream) Write(b []byte) (n int, err error) {
 	return n, err
 }
 
-// ErrAltered says that what arrived is not what the other end sent.
-var ErrAltered = errors.New("a TLS record failed its check: something on the path has changed the data")
+// errAltered says that what arrived is not what the other end sent.
+var errAltered = errors.New("a TLS record failed its check: something on the path has changed the data")

@@ -42,7 +42,7 @@ func (s *Session) Seal(first, second []byte) ([]byte, error) {
 			continue
 		}
 		if _, err := s.tls.Write(piece); err != nil {
-			return nil, ErrAltered // Nothing else can fail a write to memory.
+			return nil, errAltered // Nothing else can fail a write to memory.
 		}
 	}
 	o.mu.Lock()

@@ -49,7 +49,7 @@ func Successor(err error, member *wire.Member) (handshake.Party, bool) {
 
 // DialMember connects to one incarnation, over its local socket if that can be reached.
 func (e *Endpoint) DialMember(ctx context.Context, member *wire.Member, purpose handshake.Purpose) (*Conn, error) {
-	if member.GetHostId() == e.Self.HostID && !e.tlsOnly {
+	if member.GetHostId() == e.self.HostID && !e.tlsOnly {
 		if conn, err := e.DialLocal(ctx, member, purpose); err == nil {
 			return conn, nil
 		}
@@ -123,9 +123,9 @@ func (e *Endpoint) dial(ctx context.Context, network, address string, purpose ha
 		if fmt.Sprint(conn.LocalAddr()) == fmt.Sprint(conn.RemoteAddr()) {
 			err = syscall.ECONNREFUSED // TCP lets a dial to a free local port meet itself.
 		} else if e.tls && conn.Unix() == nil {
-			conn.session, err = handshake.DialTLS(conn, &e.Credentials, e.Self, purpose, wanted)
+			conn.session, err = handshake.DialTLS(conn, &e.Credentials, e.self, purpose, wanted)
 		} else {
-			err = handshake.Dial(conn, &e.Credentials, e.Self, purpose, wanted)
+			err = handshake.Dial(conn, &e.Credentials, e.self, purpose, wanted)
 		}
 		if stop() && err == nil {
 			return conn, nil

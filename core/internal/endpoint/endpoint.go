@@ -27,9 +27,9 @@ import (
 // Endpoint is this process as one side of a job's connections.
 type Endpoint struct {
 	Credentials ticket.Credentials
-	Self        handshake.Party
 	Tasks       *tasks.Group
 
+	self    handshake.Party
 	tls     bool // on every TCP connection
 	tlsOnly bool // within this host too
 }
@@ -37,8 +37,9 @@ type Endpoint struct {
 // New makes an endpoint that keeps to the settings.
 func New(s *settings.Settings, self *wire.Member, group *tasks.Group) *Endpoint {
 	return &Endpoint{
-		Credentials: s.Ticket.Credentials, Self: PartyOf(self), Tasks: group,
-		tls: s.TLS, tlsOnly: s.TLS && s.Transports&link.SHM == 0,
+		Credentials: s.Ticket.Credentials, Tasks: group,
+		self: handshake.Party{Incarnation: self.GetIncarnation(), Slot: self.GetSlot(), HostID: self.GetHostId()},
+		tls:  s.TLS, tlsOnly: s.TLS && s.Transports&link.SHM == 0,
 	}
 }
 

@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"gocomm/internal/handshake"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
@@ -27,11 +26,6 @@ func NewMember(slot int) *wire.Member {
 		PidSpace:    namespace(boot, "pid"),
 		Cores:       cores(),
 	}
-}
-
-// PartyOf is a member as the handshake presents it.
-func PartyOf(m *wire.Member) handshake.Party {
-	return handshake.Party{Incarnation: m.GetIncarnation(), Slot: m.GetSlot(), HostID: m.GetHostId()}
 }
 
 // namespace identifies one of this process's namespaces among all machines. Where

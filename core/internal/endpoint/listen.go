@@ -118,7 +118,7 @@ func listenTCP(ctx context.Context, host string, port int) (net.Listener, error)
 
 // AddLocal also listens on the local socket that is named after this process.
 func (l *Listener) AddLocal() error {
-	socket, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: localName(l.endpoint.Self.Incarnation)})
+	socket, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: localName(l.endpoint.self.Incarnation)})
 	if err != nil {
 		return err
 	}
@@ -193,10 +193,10 @@ func (l *Listener) greet(conn *Conn, stranger *list.Element, handle Handler) {
 
 func (e *Endpoint) answer(conn *Conn) (peer handshake.Party, purpose handshake.Purpose, err error) {
 	if e.tls && conn.Unix() == nil {
-		conn.session, peer, purpose, err = handshake.AcceptTLS(conn, &e.Credentials, e.Self)
+		conn.session, peer, purpose, err = handshake.AcceptTLS(conn, &e.Credentials, e.self)
 		return peer, purpose, err
 	}
-	return handshake.Accept(conn, &e.Credentials, e.Self)
+	return handshake.Accept(conn, &e.Credentials, e.self)
 }
 
 // Close frees the ports, and drops the connections that are still strangers.
