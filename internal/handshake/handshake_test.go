@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -22,6 +23,29 @@ type outcome struct {
 	peer    Party
 	purpose Purpose
 	err     error
+}
+
+// talk runs the two ends of a loopback connection, and closes each when it returns.
+func talk(t testing.TB, dial, answer func(net.Conn)) {
+	t.Helper()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer func() { _ = l.Close() }()
+	conn, err := net.Dial("tcp", l.Addr().String())
+	require.NoError(t, err)
+	other, err := l.Accept()
+	require.NoError(t, err)
+	require.NoError(t, conn.SetDeadline(time.Now().Add(time.Minute)))
+	require.NoError(t, other.SetDeadline(time.Now().Add(time.Minute)))
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		answer(other)
+		_ = other.Close()
+	}()
+	dial(conn)
+	_ = conn.Close()
+	<-done
 }
 
 // meet runs dial against a listener on loopback, and returns what the listener found.

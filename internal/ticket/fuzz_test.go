@@ -3,8 +3,6 @@ package ticket
 import (
 	"encoding/base64"
 	"encoding/binary"
-	"encoding/hex"
-	"fmt"
 	"hash/crc32"
 	"testing"
 
@@ -33,22 +31,4 @@ func FuzzParse(f *testing.F) {
 			require.Equal(t, "at gocomm1-[hidden].", Hide("at "+parsed.Encode()+"."))
 		}
 	})
-}
-
-func TestNoVerbShowsTheKey(t *testing.T) {
-	one, other := Ticket{Credentials: NewCredentials()}, Ticket{Credentials: NewCredentials()}
-	for _, verb := range []string{"%v", "%+v", "%#v", "%s", "%q", "%x", "%d"} {
-		require.Equal(t, fmt.Sprintf(verb, one), fmt.Sprintf(verb, other))
-	}
-}
-
-func TestASecretKeepsItsKey(t *testing.T) {
-	// From Python: hashlib.pbkdf2_hmac("sha256", sha256(b"secret").digest(), b"gocomm secret\0key", 65536)
-	key := FromSecret("secret").Key
-	require.Equal(t, "187c4b1e785fd8e27c057cb9e591a17ec527a25867dad7dd58e5fa954d6e589b", hex.EncodeToString(key[:]))
-}
-
-func TestAHostNameIsNotTakenForATicket(t *testing.T) {
-	const longest = "gocomm1-worker-0123456789012345678901234567890123456789abcdefgh.example:9000"
-	require.Equal(t, longest, Hide(longest))
 }

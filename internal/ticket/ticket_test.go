@@ -1,6 +1,8 @@
 package ticket
 
 import (
+	"encoding/hex"
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -30,4 +32,22 @@ func TestEveryCutOrChangeIsNoticed(t *testing.T) {
 		}
 	}
 	require.False(t, Resembles("gocomm1-head:9000"))
+}
+
+func TestNoVerbShowsTheKey(t *testing.T) {
+	one, other := Ticket{Credentials: NewCredentials()}, Ticket{Credentials: NewCredentials()}
+	for _, verb := range []string{"%v", "%+v", "%#v", "%s", "%q", "%x", "%d"} {
+		require.Equal(t, fmt.Sprintf(verb, one), fmt.Sprintf(verb, other))
+	}
+}
+
+func TestASecretKeepsItsKey(t *testing.T) {
+	// From Python: hashlib.pbkdf2_hmac("sha256", sha256(b"secret").digest(), b"gocomm secret\0key", 65536)
+	key := FromSecret("secret").Key
+	require.Equal(t, "187c4b1e785fd8e27c057cb9e591a17ec527a25867dad7dd58e5fa954d6e589b", hex.EncodeToString(key[:]))
+}
+
+func TestAHostNameIsNotTakenForATicket(t *testing.T) {
+	const longest = "gocomm1-worker-0123456789012345678901234567890123456789abcdefgh.example:9000"
+	require.Equal(t, longest, Hide(longest))
 }

@@ -2,7 +2,9 @@ package wire
 
 import (
 	"bytes"
+	"encoding/binary"
 	"io"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -25,4 +27,19 @@ func TestAPeersFailureNeverReadsAsSuccess(t *testing.T) {
 	for _, code := range []uint32{0, 1000} {
 		require.Equal(t, &status.Error{Code: status.Internal, Message: `a\nb`}, (&Failure{Status: code, Text: "a\nb"}).Err())
 	}
+}
+
+func TestALargeFrameGetsItsMemoryAsItsBytesCome(t *testing.T) {
+	bulk := bytes.Repeat([]byte("0123456"), onTrust/7+1000)
+	var stream bytes.Buffer
+	require.NoError(t, Write(&stream, &Envelope{Bulk: bulk}))
+	var message Envelope
+	require.NoError(t, Read(&stream, &message))
+	require.True(t, bytes.Equal(bulk, message.GetBulk()))
+
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	require.Error(t, Read(bytes.NewReader(binary.LittleEndian.AppendUint64(nil, MaxFrame)), &message))
+	runtime.ReadMemStats(&after)
+	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2*onTrust))
 }

@@ -2,8 +2,6 @@ package wire
 
 import (
 	"bytes"
-	"encoding/binary"
-	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -44,19 +42,4 @@ func FuzzControlFrame(f *testing.F) {
 			}
 		}
 	})
-}
-
-func TestALargeFrameGetsItsMemoryAsItsBytesCome(t *testing.T) {
-	bulk := bytes.Repeat([]byte("0123456"), onTrust/7+1000)
-	var stream bytes.Buffer
-	require.NoError(t, Write(&stream, &Envelope{Bulk: bulk}))
-	var message Envelope
-	require.NoError(t, Read(&stream, &message))
-	require.True(t, bytes.Equal(bulk, message.GetBulk()))
-
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	require.Error(t, Read(bytes.NewReader(binary.LittleEndian.AppendUint64(nil, MaxFrame)), &message))
-	runtime.ReadMemStats(&after)
-	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2*onTrust))
 }
