@@ -196,7 +196,7 @@ func TestAFailedDataConnectionCostsOneReformAndNoMember(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onHosts(t, []int{0, 1, 2}, func(j *job, hosts []*host, ranks []*process) {
 				for range 8 { // UCX would move a larger one on a connection of its own.
-					ranks[0].tell(fmt.Sprint("send 1 ", 512<<10, " 0"))
+					ranks[0].tell(fmt.Sprint("send 1 ", 512<<10))
 					ranks[1].tell(fmt.Sprint("recv 0 ", 512<<10))
 				}
 				j.all(ranks)

@@ -164,7 +164,7 @@ func (r *rank) obey(command string, arguments []string) error {
 	case "call":
 		return r.steps.run(comm, arguments[0], number(1))
 	case "send":
-		return sendMarked(comm, number(0), number(1), time.Duration(number(2))*time.Millisecond)
+		return sendMarked(comm, number(0), number(1))
 	case "recv":
 		return receiveMarked(comm, number(0), number(1))
 	}

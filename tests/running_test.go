@@ -95,7 +95,7 @@ func TestHeartbeatsGoOnDuringAHugeMessage(t *testing.T) {
 	eachTransport(t, generous, func(j *job) {
 		ranks := j.startLocal(3)
 		for start := time.Now(); time.Since(start) < 2*j.timeout; {
-			ranks[0].tell(fmt.Sprint("send 1 ", 1<<31+8, " 0"))
+			ranks[0].tell(fmt.Sprint("send 1 ", 1<<31+8))
 			ranks[1].tell(fmt.Sprint("recv 0 ", 1<<31+8))
 			j.all(ranks)
 		}
@@ -107,7 +107,7 @@ func TestPastTheBudgetTheLogNamesThePeer(t *testing.T) {
 	eachTransport(t, relaxed, func(j *job) {
 		ranks := j.startLocal(2)
 		for rank, p := range ranks {
-			p.tell(fmt.Sprint("send ", 1-rank, " ", 300<<20, " 0"))
+			p.tell(fmt.Sprint("send ", 1-rank, " ", 300<<20))
 		}
 		named := func() bool {
 			return slices.ContainsFunc([]int{0, 1}, func(rank int) bool {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -165,12 +164,12 @@ func withHugeBuffer(size int, use func([]byte) error) error {
 	return use(buffer)
 }
 
-func sendMarked(comm *core.Comm, to, size int, timeout time.Duration) error {
+func sendMarked(comm *core.Comm, to, size int) error {
 	return withHugeBuffer(size, func(buffer []byte) error {
 		for at := size - 1; at >= 0; at -= markGap {
 			buffer[at] = mark(at)
 		}
-		_, err := variant.Do(ctx, comm, core.Send(buffer, to, 0).Within(timeout))
+		_, err := variant.Do(ctx, comm, core.Send(buffer, to, 0))
 		return err
 	})
 }

@@ -2,7 +2,6 @@ package tests
 
 import (
 	"os"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -11,10 +10,7 @@ import (
 )
 
 func TestWithTLSNoClearTextLeavesAHost(t *testing.T) {
-	needNamespaces(t)
-	t.Parallel()
-	withJob(t, generous, func(j *job) {
-		hosts := newHosts(t, 2)
+	meeting(t, 2, func(j *job, hosts []*host) {
 		j.env = []string{"GOCOMM_TLS=1", "GOCOMM_TRANSPORTS=shm,tcp,ucx"}
 		for _, h := range hosts {
 			// A connection without TLS opens with "GOCOMM", right behind a TCP header of 32 bytes.
@@ -29,17 +25,14 @@ func TestWithTLSNoClearTextLeavesAHost(t *testing.T) {
 			require.Contains(t, rules, `packets 0 bytes 0 comment "clear"`)
 			require.NotContains(t, rules, `packets 0 bytes 0 comment "sealed"`)
 			// One for each rank and for the rendezvous, and none of UCX's.
-			require.Equal(t, []int{3, 1}[i], strings.Count(h.run("", "ss", "--tcp", "--listening", "--numeric"), "LISTEN"))
+			require.Len(t, h.listening(), []int{3, 1}[i])
 		}
 		j.all(ranks, "finalize")
 	})
 }
 
 func TestWithTLSRanksThatAllowOnlyUCXAreRefused(t *testing.T) {
-	needNamespaces(t)
-	t.Parallel()
-	withJob(t, generous, func(j *job) {
-		hosts := newHosts(t, 2)
+	meeting(t, 2, func(j *job, hosts []*host) {
 		j.env = []string{"GOCOMM_TLS=1", "GOCOMM_TRANSPORTS=ucx", "GOCOMM_UCX_LIBRARY=" + os.Getenv("GOCOMM_UCX_LIBRARY")}
 		alone := j.spawn(hosts[0].place())
 		alone.tell("init")
@@ -53,10 +46,7 @@ func TestWithTLSRanksThatAllowOnlyUCXAreRefused(t *testing.T) {
 		ranks = append(ranks, j.spawnRank(hosts[1].place(), -1)) // a joiner
 		ranks[2].tell("init")
 		for _, p := range ranks {
-			err := j.answers(p)[0].Err
-			require.NotNil(t, err)
-			require.ErrorIs(t, err, core.ErrUnsupported)
-			require.ErrorContains(t, err, "GOCOMM_TLS rules out UCX between hosts")
+			j.refused(p, core.ErrUnsupported, "GOCOMM_TLS rules out UCX between hosts")
 		}
 	})
 }
