@@ -11,15 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-try:
+from gocomm import _extras
+
+with _extras.needing_extra("lightgbm"):
     import distributed  # noqa: F401
     import lightgbm
     from lightgbm.basic import _ConfigAliases
-except ModuleNotFoundError as _error:
-    raise ModuleNotFoundError(
-        f"gocomm.lightgbm needs its extra: pip install 'gocomm[lightgbm]' ({_error})",
-        name=_error.name,
-    ) from None
 
 from gocomm._arguments import integer
 from gocomm._errors import InvalidArgumentError, WrongTypeError

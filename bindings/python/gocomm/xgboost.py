@@ -12,14 +12,11 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-try:
+from gocomm import _extras
+
+with _extras.needing_extra("xgboost"):
     import distributed  # noqa: F401
     import xgboost
-except ModuleNotFoundError as _error:
-    raise ModuleNotFoundError(
-        f"gocomm.xgboost needs its extra: pip install 'gocomm[xgboost]' ({_error})",
-        name=_error.name,
-    ) from None
 
 from gocomm._arguments import integer
 from gocomm._errors import InvalidArgumentError, WrongTypeError

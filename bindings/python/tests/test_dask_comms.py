@@ -274,11 +274,6 @@ def test_one_worker_finds_all_the_ports_of_its_host(client):
     assert all(map(can_bind, found[-1].values()))
 
 
-def test_without_dask_the_import_says_what_to_install():
-    code = "import sys\nsys.modules['distributed'] = None\ntry: import gocomm.dask\n"
-    assert "its extra 'dask'" in python(code + "except ImportError as error: print(error)")
-
-
 def test_a_dask_whose_internals_have_moved_is_named():
     code = """
 import distributed.worker, dask.dataframe.dask_expr._shuffle as private

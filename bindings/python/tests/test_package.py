@@ -39,6 +39,16 @@ def test_a_missing_or_foreign_library_is_explained(library):
     assert "GOCOMM_LIBRARY" in output
 
 
+@pytest.mark.parametrize("name", ["dask", "xgboost", "lightgbm", "torch"])
+def test_a_missing_extra_is_named(name):
+    printed = python(
+        "import sys; sys.modules['distributed'] = sys.modules['torch'] = None\n"
+        f"try: import gocomm.{name}\n"
+        "except ModuleNotFoundError as error: print(error)"
+    )
+    assert f"pip install 'gocomm[{name}]'" in printed
+
+
 def test_only_all_is_public():
     names = {name for name, value in vars(gocomm).items() if not inspect.ismodule(value)}
     assert {name for name in names if name[0] != "_"} == set(gocomm.__all__)

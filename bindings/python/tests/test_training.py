@@ -13,7 +13,7 @@ import gocomm
 from boosting import LIGHTGBM, ROWS, XGBOOST, Gate, both, da, distributed, error_of, sample, spread
 from clusters import local_cluster, pids, until
 from libraries import require
-from ranks import DEADLINE, python
+from ranks import DEADLINE
 
 dd, pd, psutil = require("dask.dataframe"), require("pandas"), require("psutil")
 sparse = require("scipy.sparse")
@@ -255,13 +255,3 @@ def test_the_progress_bar_is_for_terminals(client, capsys, monkeypatch):
     assert "4/4" in capsys.readouterr().err
     LIGHTGBM.train(client, X, y, 4, progress=False)
     assert "4/4" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("name", ["xgboost", "lightgbm"])
-def test_a_missing_extra_is_named(name):
-    printed = python(
-        f"import sys; sys.modules['distributed'] = None\n"
-        f"try: import gocomm.{name}\n"
-        f"except ImportError as error: print(error)"
-    )
-    assert f"pip install 'gocomm[{name}]'" in printed

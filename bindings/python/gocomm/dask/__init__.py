@@ -5,12 +5,10 @@ plugin on the scheduler (_relay) to one on each worker (_agent), which gives it 
 (_run). The client and the scheduler never load the library, or talk gocomm.
 """
 
-try:
+from gocomm import _extras
+
+with _extras.needing_extra("dask"):
     import distributed as _distributed  # noqa: F401
-except ModuleNotFoundError as _error:
-    raise ModuleNotFoundError(
-        f"gocomm.dask needs Dask: install gocomm with its extra 'dask' ({_error})", name=_error.name
-    ) from None
 
 from gocomm.dask import _internals
 

@@ -8,7 +8,10 @@ Importing this registers the backend ``gocomm`` and the rendezvous ``gocomm://``
 It knows tensors and PyTorch's conventions, and leaves every transfer to ``gocomm.Comm``.
 """
 
-import torch.distributed as _dist
+from gocomm import _extras
+
+with _extras.needing_extra("torch"):
+    import torch.distributed as _dist
 
 from gocomm.torch import _setup
 from gocomm.torch._store import Store
