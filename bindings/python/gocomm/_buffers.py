@@ -18,8 +18,7 @@ from typing import Any
 from gocomm import _cuda, _cuda_interface, _dlpack, _frameworks, _memory
 from gocomm._arguments import wrong_type
 from gocomm._errors import InvalidArgumentError, UnsupportedError
-from gocomm._layout import Layout
-from gocomm._layout import Shape as Shape
+from gocomm._layout import Layout, Shape
 from gocomm._library import DTYPES, size_t
 
 # The fast paths look up the exact type and the dtype of an array here. The general

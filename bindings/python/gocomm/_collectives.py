@@ -11,10 +11,11 @@ from ctypes import addressof, c_size_t
 from typing import Any
 
 from gocomm._arguments import integer, integers
-from gocomm._buffers import Buffer, Shape, describe, ndarray_types, output, plain, plain_dtypes
+from gocomm._buffers import Buffer, describe, ndarray_types, output, plain, plain_dtypes
 from gocomm._calls import Function, run
 from gocomm._errors import InvalidArgumentError
 from gocomm._handle import Handle
+from gocomm._layout import Shape
 from gocomm._library import DTYPES, OPS, lib, size_t
 from gocomm._memory import pin
 

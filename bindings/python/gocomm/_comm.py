@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from gocomm import _sigterm
 from gocomm._arguments import integer, milliseconds, rank_list, reason_text
 from gocomm._calls import find, reap, run
-from gocomm._errors import Error, ForkedError
+from gocomm._errors import Error, ForkedError, summarize
 from gocomm._keys import Keys, value_bytes
 from gocomm._library import (
     CACHED,
@@ -96,15 +96,6 @@ class Lineage:
             lib.announce_leave(handle, b"received SIGTERM")
 
 
-def _describe(error: BaseException) -> str:
-    name = type(error).__name__
-    try:
-        text = str(error)
-    except Exception:
-        text = ""
-    return f"{name}: {text}" if text else name
-
-
 class Comm(Keys, Messages, Objects):
     """One immutable view of a job, from init, reform or split. Any thread may use it.
 
@@ -141,7 +132,7 @@ class Comm(Keys, Messages, Objects):
                 latest.finalize()
             return
         with contextlib.suppress(Error):
-            latest.abort(_describe(error))
+            latest.abort(summarize(error))
         with contextlib.suppress(Error):
             latest.finalize()
 

@@ -137,3 +137,13 @@ BY_STATUS: dict[int, type[Error]] = dict(
         start=1,
     )
 )
+
+
+def summarize(error: BaseException) -> str:
+    """Any exception's class and text, such as "ValueError: bad batch"."""
+    name = type(error).__name__
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{name}: {text}" if text else name

@@ -17,7 +17,7 @@ from gocomm._handle import take_ticket
 from gocomm._library import ConfigStruct, check, lib, load
 
 
-def _config(
+def make_config(
     rank: int | None = None,
     size: int | None = None,
     timeout: float | None = None,
@@ -76,7 +76,7 @@ def init(
         "log": log,
         "tls": tls,
     }
-    config = _config(rank, size, timeout, address=address, secret=secret, **settings)
+    config = make_config(rank, size, timeout, address=address, secret=secret, **settings)
     load()
     handle, lineage = c_uint64(), Lineage(settings)
     try:
@@ -135,7 +135,7 @@ class Rendezvous:
         log: str | None = None,
         tls: bool | str | None = None,
     ) -> None:
-        config = _config(
+        config = make_config(
             size=size,
             address=address,
             secret=secret,

@@ -16,7 +16,7 @@ import pytest
 import gocomm
 from clusters import FAILURE_TIMEOUT, local_cluster, nanny_process, new_cluster, pids, until
 from gocomm.dask import default_comms
-from gocomm.dask._agent import current_run
+from gocomm.dask._run import current_run
 from ranks import DEADLINE, process_state
 
 import dask.array as da  # isort: skip

@@ -13,7 +13,7 @@ from gocomm._errors import AbortedError, PeerUnavailableError
 from gocomm._training import tables
 from gocomm._training.child import Child, Hangup
 from gocomm._training.rounds import Attempt, Checkpoint, Seat
-from gocomm.dask._agent import current_run
+from gocomm.dask._run import current_run
 
 POLL_SECONDS = 0.02
 VERDICT_SECONDS = 2.0  # for gocomm to name the cause, after a library's own connection broke

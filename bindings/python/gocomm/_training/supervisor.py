@@ -11,8 +11,13 @@ from typing import Any
 import cloudpickle
 
 from gocomm._arguments import integer
-from gocomm._comm import _describe as describe
-from gocomm._errors import BrokenCommError, InvalidArgumentError, TrainingError, WrongTypeError
+from gocomm._errors import (
+    BrokenCommError,
+    InvalidArgumentError,
+    TrainingError,
+    WrongTypeError,
+    summarize,
+)
 from gocomm._training.partitions import Partitions
 from gocomm._training.rank import run_rank
 from gocomm._training.rounds import Attempt, Checkpoint
@@ -43,7 +48,7 @@ def pack_plan(plan: object) -> bytes:
     except Exception as error:
         raise InvalidArgumentError(
             "callbacks, objectives and metrics run on the workers, "
-            f"and one of them cannot be pickled: {describe(error)}"
+            f"and one of them cannot be pickled: {summarize(error)}"
         ) from error
 
 

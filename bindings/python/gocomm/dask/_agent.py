@@ -21,9 +21,7 @@ from gocomm._errors import AbortedError, Error
 from gocomm._job import private_rendezvous
 from gocomm._ports import reserve_ports
 from gocomm.dask._protocol import HOLD, LEAVE_GRACE, NAME, Failure, News, Order, Sealed
-from gocomm.dask._run import Run, Seat, current_run, in_thread
-
-__all__ = ["current_run", "install"]
+from gocomm.dask._run import Run, Seat, in_thread
 
 _TICK = 0.05
 

@@ -20,7 +20,6 @@ from urllib.parse import urlsplit
 import cloudpickle
 from distributed import Client
 
-from gocomm._comm import _describe as describe
 from gocomm._errors import (
     AbortedError,
     BrokenCommError,
@@ -31,6 +30,7 @@ from gocomm._errors import (
     PeerRestartedError,
     PeerUnavailableError,
     WrongTypeError,
+    summarize,
 )
 from gocomm.dask._cluster import GoneError, Member, call, call_within, live_client
 from gocomm.dask._protocol import HOLD, News, Order, patience
@@ -86,7 +86,7 @@ def pack_call(function: Callable[..., Any], args: Sequence[Any]) -> bytes:
         return bytes(cloudpickle.dumps((function, args)))
     except Exception as error:
         raise InvalidArgumentError(
-            f"the function or its arguments cannot be pickled: {describe(error)}"
+            f"the function or its arguments cannot be pickled: {summarize(error)}"
         ) from error
 
 
@@ -119,7 +119,7 @@ class Job:
         try:
             return await _Execution(self, packed, keys, on_message).follow()
         except BaseException as error:
-            self.release(f"its caller gave up: {describe(error)}")
+            self.release(f"its caller gave up: {summarize(error)}")
             raise
 
     def release(self, reason: str = "its comms were closed") -> asyncio.Future[Any]:
@@ -304,7 +304,7 @@ class _Execution:
             if deadline is None and (cause := self._cause()):
                 deadline = time.monotonic() + _WIND_DOWN
                 for rank in self._pending:
-                    self._spawn(self._abort(rank, describe(cause)))
+                    self._spawn(self._abort(rank, summarize(cause)))
         self._job.unreachable.update(filter(self._is_silent, self._ranks))
 
     def _cause(self) -> Exception | None:

@@ -11,8 +11,7 @@ import cloudpickle
 import dask.config
 from dask.utils import parse_timedelta
 
-from gocomm._comm import _describe as describe
-from gocomm._errors import Error
+from gocomm._errors import Error, summarize
 
 NAME = "gocomm"  # of the plugins, and of the workers' handler
 HOLD = 0.5  # seconds for which a worker holds a question that has no answer yet
@@ -55,7 +54,7 @@ class Failure:
         except Exception:
             pickled = b""
         lines = traceback.format_exception(type(error), error, error.__traceback__)
-        return cls(pickled, describe(error), "".join(lines))
+        return cls(pickled, summarize(error), "".join(lines))
 
     def revive(self, where: str) -> Exception:
         """The exception, of its own class if that can be rebuilt here."""

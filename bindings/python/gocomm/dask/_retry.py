@@ -11,14 +11,11 @@ from typing import Any
 from distributed import Client, Future, KilledWorker
 
 from gocomm._arguments import integer
-from gocomm._comm import _describe as describe
-from gocomm._errors import InvalidArgumentError, PeerUnavailableError
+from gocomm._errors import InvalidArgumentError, PeerUnavailableError, summarize
 from gocomm.dask._cluster import Member, address_list, ask_scheduler, is_live, live_client, members
 from gocomm.dask._execution import Job, Loss, Outcome, is_consequence, pack_call
 from gocomm.dask._protocol import UnstagedError, patience
 from gocomm.dask._staging import keys_by_rank, locate, place
-
-__all__ = ["Loss", "Outcome", "Retry"]
 
 logger = logging.getLogger("gocomm.dask")
 
@@ -67,7 +64,7 @@ class Retry:
             if not self.losses or not is_live(self._client):
                 raise
             own = isinstance(error, (PeerUnavailableError, KilledWorker))
-            why = str(error) if own else f"recomputing a partition raised {describe(error)}"
+            why = str(error) if own else f"recomputing a partition raised {summarize(error)}"
             raise self.losses[-1].error(f"{self._what} cannot go on, as {why}. ") from error
         if self._anchors is not None:
             holding = {address for held in holders[: self._anchors] for address in held}

@@ -23,11 +23,9 @@ from distributed.worker import _worker_cvar
 
 from gocomm._calls import SLICE, start
 from gocomm._comm import Comm, Lineage
-from gocomm._comm import _describe as describe
-from gocomm._errors import AbortedError, BrokenCommError, Error, InvalidArgumentError
+from gocomm._errors import AbortedError, BrokenCommError, Error, InvalidArgumentError, summarize
 from gocomm._errors import TimeoutError as PendingError
-from gocomm._job import Rendezvous
-from gocomm._job import _config as make_config
+from gocomm._job import Rendezvous, make_config
 from gocomm._library import lib, load
 from gocomm.dask._fetch import fetch
 from gocomm.dask._protocol import Failure, News, Order
@@ -202,7 +200,7 @@ class Run:
             result: bytes = cloudpickle.dumps(self._call())
         except BaseException as error:
             # After a loss, the messages that the others wait for will not come either.
-            self._signal(Comm.abort, describe(error))
+            self._signal(Comm.abort, summarize(error))
             return Failure.of(error)
         return result
 

@@ -12,8 +12,7 @@ from dask._expr import Expr
 from dask.core import flatten
 from distributed import Client, Future
 
-from gocomm._comm import _describe as describe
-from gocomm._errors import InvalidArgumentError, PeerUnavailableError, WrongTypeError
+from gocomm._errors import InvalidArgumentError, PeerUnavailableError, WrongTypeError, summarize
 from gocomm.dask._cluster import ask_scheduler, live_client
 from gocomm.dask._protocol import patience
 
@@ -81,7 +80,7 @@ async def _irrecoverable(future: Future[Any]) -> PeerUnavailableError:
     try:
         await future
     except Exception as error:
-        why = describe(error)
+        why = summarize(error)
     return PeerUnavailableError(f"partition {future.key} is gone, and cannot be recomputed: {why}")
 
 

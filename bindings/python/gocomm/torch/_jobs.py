@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 from gocomm import _torchrun
 from gocomm._calls import start
-from gocomm._comm import Comm, _describe
-from gocomm._errors import Error
+from gocomm._comm import Comm
+from gocomm._errors import Error, summarize
 from gocomm._job import init, private_rendezvous
 from gocomm._library import lib
 
@@ -125,7 +125,7 @@ def _close_all() -> None:
     """Without a finalize, the first rank to exit would fail the last call of the others."""
     error = getattr(sys, "last_value", None)  # set by an uncaught exception
     while closers:
-        closers.popitem()[1](None if error is None else _describe(error))
+        closers.popitem()[1](None if error is None else summarize(error))
     if error is None:
         settle()
 
