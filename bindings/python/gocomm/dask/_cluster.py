@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import pickle
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 from distributed import Client, get_client
@@ -106,17 +106,6 @@ async def members(client: Client) -> list[Member]:
         client, "register_scheduler_plugin", plugin=_RELAY, name=Relay.name, idempotent=True
     )
     return sorted(map(Member._make, await ask_scheduler(client, "gocomm_members")))
-
-
-def address_list(workers: Iterable[str] | None) -> list[str] | None:
-    if workers is None:
-        return None
-    chosen = list(workers) if isinstance(workers, Iterable) and type(workers) is not str else None
-    if chosen is None or not all(isinstance(address, str) for address in chosen):
-        raise WrongTypeError(f"workers must be a list of addresses, not {workers!r}")
-    if not chosen or len(set(chosen)) < len(chosen):
-        raise InvalidArgumentError(f"workers must name one or more, each once, not {chosen}")
-    return chosen
 
 
 async def call(client: Client, member: Member, method: str, *args: object) -> Any:

@@ -9,13 +9,22 @@ from typing import Any, NoReturn
 
 from distributed import Client, Future
 
-from gocomm._errors import InvalidArgumentError
-from gocomm.dask._cluster import Member, address_list, drive, is_live, live_client, members, spawn
+from gocomm._errors import InvalidArgumentError, WrongTypeError
+from gocomm.dask._cluster import Member, drive, is_live, live_client, members, spawn
 from gocomm.dask._execution import Job, Outcome, pack_call
 from gocomm.dask._protocol import NAME, UnstagedError
 from gocomm.dask._staging import futures_for, keys_by_rank, locate, place
 
 _NOTICE = 1.0  # seconds that the scheduler gets to notice that a worker has died
+
+
+def _address_list(workers: Iterable[str]) -> list[str]:
+    chosen = list(workers) if isinstance(workers, Iterable) and type(workers) is not str else None
+    if chosen is None or not all(isinstance(address, str) for address in chosen):
+        raise WrongTypeError(f"workers must be a list of addresses, not {workers!r}")
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise InvalidArgumentError(f"workers must name one or more, each once, not {chosen}")
+    return chosen
 
 
 class Comms:
@@ -106,7 +115,7 @@ class Comms:
     ) -> Coroutine[Any, Any, list[Any]]:
         self._check(self._fate)
         known = {member.address: member for member in self._members}
-        addresses = address_list(workers) or list(known)
+        addresses = list(known) if workers is None else _address_list(workers)
         if unknown := [address for address in addresses if address not in known]:
             raise InvalidArgumentError(f"{unknown[0]!r} is not among the workers {list(known)}")
         packed = pack_call(function, args)

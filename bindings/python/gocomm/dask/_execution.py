@@ -112,7 +112,7 @@ class Job:
     async def run(
         self,
         packed: bytes,
-        keys: list[dict[int, Any]] | None = None,
+        keys: list[dict[int, Any]] | None,
         on_message: Callable[[int, Any], object] | None = None,
     ) -> Outcome:
         """After any outcome but a clean one, the job is good only for release."""

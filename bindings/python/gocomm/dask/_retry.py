@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distributed import Client, Future, KilledWorker
 
-from gocomm._arguments import integer
-from gocomm._errors import InvalidArgumentError, PeerUnavailableError, summarize
-from gocomm.dask._cluster import Member, address_list, ask_scheduler, is_live, live_client, members
+from gocomm._errors import PeerUnavailableError, summarize
+from gocomm.dask._cluster import Member, ask_scheduler, is_live, live_client, members
 from gocomm.dask._execution import Job, Loss, Outcome, is_consequence, pack_call
 from gocomm.dask._protocol import UnstagedError, patience
 from gocomm.dask._staging import keys_by_rank, locate, place
@@ -23,9 +22,8 @@ logger = logging.getLogger("gocomm.dask")
 class Retry:
     """Runs a function over all of some partitions, on whichever workers there are.
 
-    what names the computation in messages. workers keeps it to those addresses. With
-    anchors, only the workers that hold one of the first so many partitions take part,
-    ranked by the first that they are given.
+    what names the computation in messages. With anchors, only the workers that hold one
+    of the first so many partitions take part, ranked by the first that they are given.
     Its coroutines must run on the client's event loop.
     """
 
@@ -36,21 +34,19 @@ class Retry:
         futures: Sequence[Future[Any]],
         *,
         retries: int = 3,
-        workers: Iterable[str] | None = None,
         anchors: int | None = None,
     ) -> None:
         self._client = live_client(client)
         self._what = what
         self._futures = futures
-        self._retries = integer(retries, "retries", 0)
-        self._workers = address_list(workers)
+        self._retries = retries
         self._anchors = anchors
         self._spent = 0
         self._members: list[Member] = []
-        self.placement: list[list[int]] = []  # the partitions of each rank
-        self.losses: list[Loss] = []
+        self._placement: list[list[int]] = []  # the partitions of each rank
+        self._losses: list[Loss] = []
 
-    def replace(self, futures: Sequence[Future[Any]], anchors: int | None = None) -> None:
+    def replace(self, futures: Sequence[Future[Any]], anchors: int) -> None:
         """Use other partitions from the next stage on. The budget and the losses carry over."""
         self._futures, self._anchors = futures, anchors
 
@@ -61,27 +57,27 @@ class Retry:
             holders = await locate(self._client, self._futures)
             chosen = await self._candidates()
         except Exception as error:
-            if not self.losses or not is_live(self._client):
+            if not self._losses or not is_live(self._client):
                 raise
             own = isinstance(error, (PeerUnavailableError, KilledWorker))
             why = str(error) if own else f"recomputing a partition raised {summarize(error)}"
-            raise self.losses[-1].error(f"{self._what} cannot go on, as {why}. ") from error
+            raise self._losses[-1].error(f"{self._what} cannot go on, as {why}. ") from error
         if self._anchors is not None:
             holding = {address for held in holders[: self._anchors] for address in held}
             chosen = [m for m in chosen if m.address in holding] or chosen[: self._anchors or 1]
         while True:
             addresses = [member.address for member in chosen]
-            self.placement = place(holders[: self._anchors], addresses)
+            self._placement = place(holders[: self._anchors], addresses)
             # Partitions with several copies can leave one of their holders with none.
-            if self._anchors is None or all(self.placement) or not any(self.placement):
+            if self._anchors is None or all(self._placement) or not any(self._placement):
                 break
-            chosen = [member for member, numbers in zip(chosen, self.placement) if numbers]
+            chosen = [member for member, numbers in zip(chosen, self._placement) if numbers]
         if self._anchors is not None:
             # Ports are random, so ranks in the order of the addresses would not be repeatable.
-            ranked = sorted(zip(self.placement, chosen))
-            self.placement, chosen = [n for n, _ in ranked], [member for _, member in ranked]
+            ranked = sorted(zip(self._placement, chosen))
+            self._placement, chosen = [n for n, _ in ranked], [member for _, member in ranked]
             addresses = [member.address for member in chosen]
-            for numbers, more in zip(self.placement, place(holders[self._anchors :], addresses)):
+            for numbers, more in zip(self._placement, place(holders[self._anchors :], addresses)):
                 numbers.extend(self._anchors + number for number in more)
         self._members = chosen
         return addresses
@@ -91,12 +87,8 @@ class Retry:
         deadline = time.monotonic() + patience()
         while True:
             found = await members(self._client)
-            if self._workers is not None:
-                found = [member for member in found if member.address in self._workers]
-                if not found and not self._members:
-                    raise InvalidArgumentError(f"the cluster has none of {self._workers}")
             # One that announced its leave may still be listed, or have been told to stay.
-            leavers = {loss.member for loss in self.losses}
+            leavers = {loss.member for loss in self._losses}
             if found:
                 return [member for member in found if member not in leavers] or found
             if time.monotonic() > deadline:
@@ -116,19 +108,19 @@ class Retry:
         packed = pack_call(function, args)
         job = Job(self._client, self._members)
         try:
-            return await job.run(packed, keys_by_rank(self._futures, self.placement), on_message)
+            return await job.run(packed, keys_by_rank(self._futures, self._placement), on_message)
         finally:
             job.release("its run has ended")
 
     async def recover(self, outcome: Outcome) -> None:
         """Prepare for another attempt, or raise if there is to be none."""
         error = outcome.error
-        self.losses += outcome.losses
+        self._losses += outcome.losses
         for loss in outcome.losses:
             if not loss.announced:  # a frozen worker would keep its partitions
                 await ask_scheduler(self._client, "gocomm_remove", **loss.member._asdict())
         # Where there is no other worker, one that announced its leave is tried until it goes.
-        leavers = {loss.member for loss in self.losses if loss.announced}
+        leavers = {loss.member for loss in self._losses if loss.announced}
         sudden = [loss for loss in outcome.losses if loss.member not in leavers]
         if error is not None and not isinstance(error, UnstagedError):
             if not is_consequence(error):

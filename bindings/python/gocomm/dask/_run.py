@@ -23,7 +23,7 @@ from distributed.worker import _worker_cvar
 
 from gocomm._calls import SLICE, start
 from gocomm._comm import Comm, Lineage
-from gocomm._errors import AbortedError, BrokenCommError, Error, InvalidArgumentError, summarize
+from gocomm._errors import AbortedError, BrokenCommError, Error, summarize
 from gocomm._errors import TimeoutError as PendingError
 from gocomm._job import Rendezvous, make_config
 from gocomm._library import lib, load
@@ -38,10 +38,7 @@ _current: contextvars.ContextVar[Run] = contextvars.ContextVar("gocomm_run")
 
 def current_run() -> Run:
     """The run whose function is calling."""
-    try:
-        return _current.get()
-    except LookupError:
-        raise InvalidArgumentError("this thread is not that of a gocomm.dask run") from None
+    return _current.get()
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
