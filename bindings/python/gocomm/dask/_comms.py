@@ -59,24 +59,24 @@ class Comms:
 
     def run(
         self,
-        function: Callable[..., Any],
+        fn: Callable[..., Any],
         *args: Any,
         workers: Iterable[str] | None = None,
         partitions: Any = None,
     ) -> Any:
-        """Call function(comm, *args) on every worker, and return the results in rank order.
+        """Call fn(comm, *args) on every worker, and return the results in rank order.
 
         workers are the addresses to keep to, in rank order. partitions is a Dask collection
-        or a list of futures; the call is then function(comm, parts, *args), where parts
+        or a list of futures; the call is then fn(comm, parts, *args), where parts
         maps the numbers of that rank's partitions to their values.
 
         It raises the first exception of any rank, or a BrokenCommError that names a lost worker.
         """
-        return drive(self._client, self._prepare(function, args, workers, partitions))
+        return drive(self._client, self._prepare(fn, args, workers, partitions))
 
     def submit(
         self,
-        function: Callable[..., Any],
+        fn: Callable[..., Any],
         *args: Any,
         workers: Iterable[str] | None = None,
         partitions: Any = None,
@@ -84,7 +84,7 @@ class Comms:
         """Start a run, and return a concurrent.futures.Future, or for an asynchronous client an
         asyncio one. Cancelling it aborts the run.
         """
-        work = self._prepare(function, args, workers, partitions)
+        work = self._prepare(fn, args, workers, partitions)
         if self._client.asynchronous:
             return asyncio.ensure_future(work)
         return spawn(self._client, work)
@@ -108,7 +108,7 @@ class Comms:
 
     def _prepare(
         self,
-        function: Callable[..., Any],
+        fn: Callable[..., Any],
         args: tuple[Any, ...],
         workers: Iterable[str] | None,
         partitions: Any,
@@ -118,7 +118,7 @@ class Comms:
         addresses = list(known) if workers is None else _address_list(workers)
         if unknown := [address for address in addresses if address not in known]:
             raise InvalidArgumentError(f"{unknown[0]!r} is not among the workers {list(known)}")
-        packed = pack_call(function, args)
+        packed = pack_call(fn, args)
         futures = None if partitions is None else futures_for(self._client, partitions)
         return self._run([known[address] for address in addresses], packed, futures)
 

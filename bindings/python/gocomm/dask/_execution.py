@@ -81,7 +81,7 @@ def is_consequence(error: BaseException) -> bool:
 
 def pack_call(function: Callable[..., Any], args: Sequence[Any]) -> bytes:
     if not callable(function):
-        raise WrongTypeError(f"function must be callable, not {type(function).__name__}")
+        raise WrongTypeError(f"fn must be callable, not {type(function).__name__}")
     try:
         return bytes(cloudpickle.dumps((function, args)))
     except Exception as error:
