@@ -26,7 +26,7 @@ from gocomm._training.rank import train_lightgbm
 from gocomm._training.rounds import Attempt
 from gocomm._training.supervisor import Policy, Supervisor, pack_plan
 from gocomm._training.tables import TRAINING
-from gocomm.dask._cluster import drive, live_client
+from gocomm.dask._cluster import live_client
 
 __all__ = ["train"]
 
@@ -129,9 +129,7 @@ def train(
 
     attempt = Attempt(train_lightgbm, pack_plan(plan), tables, checkpoint_every, _ENOUGH_ROWS)
     supervisor = Supervisor("LightGBM", plan.rounds, policy, load, finish)
-    return drive(
-        client, supervisor.run(client, partitions.compute(client, training, sets), attempt)
-    )
+    return supervisor.train(client, training, sets, attempt)
 
 
 def _settle(params: Mapping[str, Any], rounds: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from gocomm._training.rank import train_xgboost
 from gocomm._training.rounds import Attempt
 from gocomm._training.supervisor import Policy, Supervisor, pack_plan
 from gocomm._training.xgboost_rank import Plan
-from gocomm.dask._cluster import drive, live_client
+from gocomm.dask._cluster import live_client
 
 __all__ = ["train"]
 
@@ -104,9 +104,7 @@ def train(
     )
     attempt = Attempt(train_xgboost, pack_plan(plan), tables, checkpoint_every)
     supervisor = Supervisor("XGBoost", rounds, policy, pickle.loads, pickle.loads)
-    return drive(
-        client, supervisor.run(client, partitions.compute(client, training, sets), attempt)
-    )
+    return supervisor.train(client, training, sets, attempt)
 
 
 def _pairs(params: Any) -> list[tuple[str, Any]]:

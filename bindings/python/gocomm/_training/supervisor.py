@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +18,10 @@ from gocomm._errors import (
     WrongTypeError,
     summarize,
 )
-from gocomm._training.partitions import Partitions
+from gocomm._training.partitions import Columns, Partitions, compute
 from gocomm._training.rank import run_rank
 from gocomm._training.rounds import Attempt, Checkpoint
+from gocomm.dask._cluster import drive
 from gocomm.dask._retry import Retry
 
 logger = logging.getLogger("gocomm.dask")
@@ -73,7 +74,13 @@ class Supervisor:
     def _saved(self) -> int:
         return self._checkpoint.rounds if self._checkpoint else 0
 
-    async def run(self, client: Any, data: Partitions, attempt: Attempt) -> Any:
+    def train(
+        self, client: Any, training: Columns, evaluations: Sequence[Columns], attempt: Attempt
+    ) -> Any:
+        """Return the call's result, or to an asynchronous client, an awaitable."""
+        return drive(client, self._run(client, compute(client, training, evaluations), attempt))
+
+    async def _run(self, client: Any, data: Partitions, attempt: Attempt) -> Any:
         self._bar = _progress_bar(self._library, self._rounds, self._policy.progress)
         try:
             return self._finish(await self._attempts(client, data, attempt))
