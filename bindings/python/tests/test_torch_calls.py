@@ -203,7 +203,7 @@ def test_a_barrier_ends_the_calls_before_it(job):
         dist.barrier()
         assert [torch.cat(out).tolist() for out in gathered] == [[1, 1, 2, 2, 3, 3]] * 3
         assert torch.equal(strided, torch.full((3, 2), float(N)))
-        assert not dist.group.WORLD.unfinished.waits()
+        assert not dist.group.WORLD._unfinished.waits()
 
     run(job, N, work)
 

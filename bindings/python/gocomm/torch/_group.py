@@ -14,7 +14,7 @@ from torch import Tensor
 from gocomm import _errors
 from gocomm._arguments import integer
 from gocomm._buffers import describe
-from gocomm._calls import Request, start
+from gocomm._calls import Request
 from gocomm._comm import Comm
 from gocomm._library import OPS, MessageStruct, lib, size_t
 from gocomm._messages import ANY_SOURCE
@@ -54,6 +54,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """members are the global ranks, or empty for the default group.
 
     With a store, comm is a part of that store's communicator. Otherwise it is a job of its own.
+    Programs hold this object, so only PyTorch's own names are without an underscore.
     """
 
     supports_coalescing = supports_splitting = False
@@ -62,7 +63,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, comm: Comm, timeout: float, members: list[int], store: Store | None = None
     ) -> None:
         super().__init__(comm.rank, comm.size)
-        self.comm, self.completer, self.unfinished = comm, Completer(), Unfinished()
+        self._comm, self._completer, self._unfinished = comm, Completer(), Unfinished()
         self._timeout, self._members, self._store = timeout, members, store
         self._name = self._description = ""
         self._failure: str | None = None
@@ -109,24 +110,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _begin_close(self, reason: str | None) -> None:
         _jobs.closers.pop(self, None)
-        if not self.comm._handle:
+        if not self._comm._handle:
             return
         reason = reason or self._failure  # so that no finalize waits for a rank that is stuck
         if self._store:
-            _jobs.abort(self.comm, reason)
+            _jobs.abort(self._comm, reason)
             if self._store._owns_parent:
                 _jobs.abort(self._store._parent, reason)
-            self.comm.finalize()
+            self._comm.finalize()
             if self._store._owns_parent:
                 self._store._begin_close(reason)
         else:
-            _jobs.end(self.comm, reason)
-        self.completer.stop()
+            _jobs.end(self._comm, reason)
+        self._completer.stop()
 
-    def explain(self, error: _errors.Error) -> None:
+    def _explain(self, error: _errors.Error) -> None:
         """Make an error speak of global ranks, as PyTorch's calls do."""
-        if self._members != list(range(len(self._members))) and not hasattr(error, "group_rank"):
-            vars(error)["group_rank"] = rank = error.rank
+        if self._members != list(range(len(self._members))) and not hasattr(error, "_group_rank"):
+            vars(error)["_group_rank"] = rank = error.rank  # so that it is translated once
             note = f"ranks here count within the group of global ranks {self._members[:64]}"
             if rank >= 0:
                 error.rank = self._members[rank]
@@ -143,12 +144,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         try:
             return call(*args, timeout=timeout, async_op=True)
         except _errors.Error as error:
-            self.explain(error)
+            self._explain(error)
             raise
 
     def barrier(self, opts: Any = None) -> Work:
-        earlier = self.unfinished.waits()
-        return Work(self, [self._start(self.comm.barrier, opts=opts)], [], earlier)
+        earlier = self._unfinished.waits()
+        return Work(self, [self._start(self._comm.barrier, opts=opts)], [], earlier)
 
     def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool = False) -> None:
         """Any barrier's timeout names the missing ranks."""
@@ -160,8 +161,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensors, root = _listed(tensors), _root(opts)
         copies: list[Finish] = []
         tensor = only(tensors)
-        x = readable(tensor) if root == self.comm.rank else writable(tensor, copies)
-        return Work(self, [self._start(self.comm.broadcast, x, root, opts=opts)], tensors, copies)
+        x = readable(tensor) if root == self._comm.rank else writable(tensor, copies)
+        return Work(self, [self._start(self._comm.broadcast, x, root, opts=opts)], tensors, copies)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor = only(_listed(tensors))
@@ -170,14 +171,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if found := plain(tensor):  # a bucket of gradients: DLPack would double the call's cost
             address, dtype = found
             args = (address, address, size_t(tensor.numel()), dtype, OPS[_op(opts, tensor)])
-            request = self._start(self.comm._transfer, lib.allreduce, args, opts=opts)
+            request = self._start(self._comm._transfer, lib.allreduce, args, opts=opts)
             return Work(self, [request], [tensor])
         return self.allreduce_coalesced([tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         copies: list[Finish] = []
         inputs = [(writable(tensor, copies), _op(opts, tensor)) for tensor in tensors]
-        requests = [self._start(self.comm.allreduce, x, op, x, opts=opts) for x, op in inputs]
+        requests = [self._start(self._comm.allreduce, x, op, x, opts=opts) for x, op in inputs]
         return Work(self, requests, tensors, copies)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
@@ -185,7 +186,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if _op(opts, tensor) != "sum":
             raise _errors.UnsupportedError("a sparse tensor can only be summed")
         ours = tensor.detach().coalesce()
-        counts = torch.empty(self.comm.size, dtype=torch.int64)
+        counts = torch.empty(self._comm.size, dtype=torch.int64)
         self.all_gather_single(counts, torch.tensor([len(ours.values())]), opts).wait()
         entries = []
         for rows in (ours.indices().t(), ours.values()):
@@ -202,14 +203,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor, root = only(tensors), _root(opts)
         copies: list[Finish] = []
-        x = writable(tensor, copies) if root == self.comm.rank else readable(tensor)
-        request = self._start(self.comm.reduce, x, _op(opts, tensor), root, x, opts=opts)
+        x = writable(tensor, copies) if root == self._comm.rank else readable(tensor)
+        request = self._start(self._comm.reduce, x, _op(opts, tensor), root, x, opts=opts)
         return Work(self, [request], tensors, copies)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         copies: list[Finish] = []
-        out, counts = room_for(only(outputs), self.comm.size, copies)
-        request = self._start(self.comm.allgatherv, readable(only(inputs)), counts, out, opts=opts)
+        out, counts = room_for(only(outputs), self._comm.size, copies)
+        request = self._start(self._comm.allgatherv, readable(only(inputs)), counts, out, opts=opts)
         return Work(self, [request], outputs[0], copies)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -220,29 +221,31 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         copies: list[Finish] = []
         pairs = [(readable(x), writable(out, copies)) for x, out in zip(inputs, outputs)]
-        requests = [self._start(self.comm.allgather, *pair, opts=opts) for pair in pairs]
+        requests = [self._start(self._comm.allgather, *pair, opts=opts) for pair in pairs]
         return Work(self, requests, outputs, copies)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         x, root = readable(only(inputs)), _root(opts)
         copies: list[Finish] = []
-        out, results = None, only(outputs) if root == self.comm.rank else []
-        if root == self.comm.rank:
-            out = self._even(*room_for(results, self.comm.size, copies))
-        return Work(self, [self._start(self.comm.gather, x, root, out, opts=opts)], results, copies)
+        out, results = None, only(outputs) if root == self._comm.rank else []
+        if root == self._comm.rank:
+            out = self._even(*room_for(results, self._comm.size, copies))
+        return Work(
+            self, [self._start(self._comm.gather, x, root, out, opts=opts)], results, copies
+        )
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         copies: list[Finish] = []
-        out = writable(output, copies) if _root(opts) == self.comm.rank else None
-        request = self._start(self.comm.gather, readable(input), _root(opts), out, opts=opts)
+        out = writable(output, copies) if _root(opts) == self._comm.rank else None
+        request = self._start(self._comm.gather, readable(input), _root(opts), out, opts=opts)
         return Work(self, [request], [output], copies)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         copies: list[Finish] = []
         out, root = writable(only(outputs), copies), _root(opts)
-        x = self._even(*joined(only(inputs), self.comm.size)) if root == self.comm.rank else None
+        x = self._even(*joined(only(inputs), self._comm.size)) if root == self._comm.rank else None
         return Work(
-            self, [self._start(self.comm.scatter, x, root, out, opts=opts)], outputs, copies
+            self, [self._start(self._comm.scatter, x, root, out, opts=opts)], outputs, copies
         )
 
     @staticmethod
@@ -254,10 +257,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         copies: list[Finish] = []
         output = only(outputs)
-        x, counts = joined(only(inputs), self.comm.size)
+        x, counts = joined(only(inputs), self._comm.size)
         args = (x, counts, _op(opts, output), writable(output, copies))
         return Work(
-            self, [self._start(self.comm.reduce_scatterv, *args, opts=opts)], outputs, copies
+            self, [self._start(self._comm.reduce_scatterv, *args, opts=opts)], outputs, copies
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -270,14 +273,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         calls = [
             (readable(x), _op(opts, x), writable(out, copies)) for x, out in zip(inputs, outputs)
         ]
-        requests = [self._start(self.comm.reduce_scatter, *args, opts=opts) for args in calls]
+        requests = [self._start(self._comm.reduce_scatter, *args, opts=opts) for args in calls]
         return Work(self, requests, outputs, copies)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         copies: list[Finish] = []
-        x, sent = joined(inputs, self.comm.size)
-        out, received = room_for(outputs, self.comm.size, copies)
-        request = self._start(self.comm.alltoallv, x, sent, received, out, opts=opts)
+        x, sent = joined(inputs, self._comm.size)
+        out, received = room_for(outputs, self._comm.size, copies)
+        request = self._start(self._comm.alltoallv, x, sent, received, out, opts=opts)
         return Work(self, [request], outputs, copies)
 
     def all_to_all_single(
@@ -290,9 +293,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         copies: list[Finish] = []
         x, out = readable(input), writable(output, copies)
-        sent = split_counts(input, x, input_split_sizes, self.comm.size)
-        received = split_counts(output, out, output_split_sizes, self.comm.size)
-        request = self._start(self.comm.alltoallv, x, sent, received, out, opts=opts)
+        sent = split_counts(input, x, input_split_sizes, self._comm.size)
+        received = split_counts(output, out, output_split_sizes, self._comm.size)
+        request = self._start(self._comm.alltoallv, x, sent, received, out, opts=opts)
         return Work(self, [request], [output], copies)
 
     # Earlier versions of PyTorch use these names.
@@ -305,12 +308,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # ---- Messages ----
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> Work:
-        request = self._start(self.comm.send, readable(only(tensors)), dest, tag)
+        request = self._start(self._comm.send, readable(only(tensors)), dest, tag)
         return Work(self, [request], tensors, ordered=False)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
         copies: list[Finish] = []
-        request = self._start(self.comm.recv, source, tag, writable(only(tensors), copies))
+        request = self._start(self._comm.recv, source, tag, writable(only(tensors), copies))
         return Work(self, [request], tensors, copies, lambda: source, ordered=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
@@ -322,7 +325,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             copies.append(lambda: out.copy_(host))
         target = describe(host, "tensor", writable=True)
         args = (target, size_t(target.nbytes), ANY_SOURCE, integer(tag, "tag"), byref(message))
-        request = start(lib.recv, (self.comm._open(), *args), self._timeout)
+        request = self._start(self._comm._transfer, lib.recv, args)
         return Work(self, [request], tensors, copies, lambda: int(message.source), ordered=False)
 
     recvAnysource = recv_anysource

@@ -59,7 +59,7 @@ def new_group(options: Any, _backend_options: object) -> ProcessGroup:
     rank, size, timeout = options.group_rank, options.group_size, in_seconds(options.timeout)
     members, world = list(options.global_ranks_in_group), dist.group.WORLD
     if members and isinstance(world, ProcessGroup):
-        return ProcessGroup(_jobs.among(world.comm, members, timeout), timeout, members)
+        return ProcessGroup(_jobs.among(world._comm, members, timeout), timeout, members)
     store = _underlying(options.store)
     if not members and isinstance(store, Store):
         if (store._parent.rank, store._parent.size) != (rank, size):

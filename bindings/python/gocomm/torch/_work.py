@@ -92,7 +92,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._future: Any = None
         self._lock = threading.RLock()
         if self._copies and ordered:
-            group.unfinished.add(self)
+            group._unfinished.add(self)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """A timeout here leaves the call pending."""
@@ -102,14 +102,14 @@ class Work(dist.Work):  # type: ignore[misc]
                 request.wait(limit)
         except Error as error:
             if request.done():
-                self._group.explain(error)
-                self._group.unfinished.discard(self)
+                self._group._explain(error)
+                self._group._unfinished.discard(self)
             raise
         with self._lock:
             while self._copies:
                 self._copies[-1]()
                 self._copies.pop()
-                self._group.unfinished.discard(self)
+                self._group._unfinished.discard(self)
         return True
 
     def synchronize(self) -> None:
@@ -161,7 +161,7 @@ class Work(dist.Work):  # type: ignore[misc]
         if self.is_completed():
             complete()
         elif self._ordered:
-            self._group.completer.add(complete)
+            self._group._completer.add(complete)
         else:  # a message may end long after later calls
             threading.Thread(target=complete, name="gocomm work", daemon=True).start()
         return self._future
