@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clusters import until
 from libraries import require
-from ranks import DEADLINE
+from ranks import DEADLINE, until
 
-dask, da, distributed = map(require, ["dask", "dask.array", "distributed"])
+da, distributed = require("dask.array"), require("distributed")
 lightgbm, xgboost = require("lightgbm"), require("xgboost")
 gocomm_lightgbm, gocomm_xgboost = require("gocomm.lightgbm"), require("gocomm.xgboost")
 

@@ -14,8 +14,7 @@ from pathlib import Path
 
 import pytest
 
-import ranks
-from ranks import DEADLINE, process_state
+from ranks import DEADLINE, process_state, until
 
 if not os.environ.get("CI"):
     pytest.importorskip("distributed", reason="Dask is not installed")
@@ -30,10 +29,6 @@ _ENVIRONMENT = {"GOCOMM_FAILURE_TIMEOUT": str(FAILURE_TIMEOUT)}
 
 # A profiler's samples would only load the machine.
 dask.config.set({"distributed.worker.profile.enabled": False})
-
-
-def until(condition, what="a condition"):
-    return ranks.until(condition, what)
 
 
 def new_cluster(size, **options):

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import gocomm
-from clusters import local_cluster, nanny_process, new_cluster, pids, running, until
+from clusters import local_cluster, nanny_process, new_cluster, pids, running
 from gocomm.dask import default_comms, find_open_ports, reset_comms
 from gocomm.dask._cluster import Member
 from gocomm.dask._execution import Loss, Outcome
 from gocomm.dask._retry import Retry
-from ranks import DEADLINE, ROOT, command, post, python, reach
+from ranks import DEADLINE, ROOT, command, post, python, reach, until
 from test_ports import can_bind
 
 import dask  # isort: skip

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import gocomm
-from clusters import FAILURE_TIMEOUT, pids, until
+from clusters import FAILURE_TIMEOUT, pids
 from gocomm.dask import default_comms, find_open_ports, shuffle
-from ranks import DEADLINE, command
+from ranks import DEADLINE, command, until
 
 import dask  # isort: skip
 import dask.dataframe as dd  # isort: skip

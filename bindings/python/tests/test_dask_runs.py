@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 import gocomm
-from clusters import FAILURE_TIMEOUT, local_cluster, nanny_process, new_cluster, pids, until
+from clusters import FAILURE_TIMEOUT, local_cluster, nanny_process, new_cluster, pids
 from gocomm.dask import default_comms
 from gocomm.dask._run import current_run
-from ranks import DEADLINE, process_state
+from ranks import DEADLINE, process_state, until
 
 import dask.array as da  # isort: skip
 from distributed import Client, get_worker, wait  # isort: skip

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import gocomm
-from clusters import WORKERS, new_cluster, pids, running, until
+from clusters import WORKERS, new_cluster, pids, running
 from gocomm.dask import _hashing, _plan, default_comms, shuffle
-from ranks import DEADLINE
+from ranks import DEADLINE, until
 
 import dask  # isort: skip
 import dask.dataframe as dd  # isort: skip

@@ -11,9 +11,9 @@ import pytest
 
 import gocomm
 from boosting import LIGHTGBM, ROWS, XGBOOST, Gate, both, da, distributed, error_of, sample, spread
-from clusters import local_cluster, pids, until
+from clusters import local_cluster, pids
 from libraries import require
-from ranks import DEADLINE
+from ranks import DEADLINE, until
 
 dd, pd, psutil = require("dask.dataframe"), require("pandas"), require("psutil")
 sparse = require("scipy.sparse")

@@ -11,9 +11,9 @@ import pytest
 
 import gocomm
 from boosting import LIGHTGBM, ROWS, XGBOOST, Gate, both, distributed, error_of, sample, spread
-from clusters import nanny_process, pids, until
+from clusters import nanny_process, pids
 from libraries import require
-from ranks import DEADLINE, ROOT, command, process_state
+from ranks import DEADLINE, ROOT, command, process_state, until
 
 psutil = require("psutil")  # which Dask needs
 
