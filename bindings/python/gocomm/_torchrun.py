@@ -56,10 +56,10 @@ def patience(timeout: float | None) -> float:
     """The seconds that init may take. The library is the judge of a bad GOCOMM_TIMEOUT."""
     if timeout is not None:
         return seconds(timeout)
-    text = _variable("GOCOMM_TIMEOUT").lower().replace(" ", "")
+    text = _variable("GOCOMM_TIMEOUT").lower().replace(" ", "").removeprefix("+")
     if text.startswith(("none", "inf", "-")):
         return math.inf
-    parts = re.findall(r"(\d*\.?\d+(?:e-?\d+)?)(millis|ms|[hms]?)", text)
+    parts = re.findall(r"(\d*\.?\d+(?:e[-+]?\d+)?)(millis|ms|[hms]?)", text)
     return sum(float(number) * _UNITS[unit] for number, unit in parts) or _DEFAULT_TIMEOUT
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import gocomm
 from gocomm._arguments import milliseconds
+from gocomm._torchrun import patience
 
 X = np.ones(2)
 
@@ -115,6 +116,24 @@ def test_timeouts(comm, timeout, expected):
     comm.put("k", b"v")
     comm.commit()
     assert comm.get(np.int64(0), "k", timeout=timeout) == b"v"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", 1800),
+        ("0.5", 0.5),
+        ("1e+03", 1000),
+        ("25e-2", 0.25),
+        ("250 Milliseconds", 0.25),
+        ("1 hr 30 min", 5400),
+        ("None", math.inf),
+        ("+Inf", math.inf),
+    ],
+)
+def test_torchruns_store_gets_the_timeout_that_the_library_reads(monkeypatch, text, expected):
+    monkeypatch.setenv("GOCOMM_TIMEOUT", text)
+    assert patience(None) == expected
 
 
 @pytest.mark.parametrize(
