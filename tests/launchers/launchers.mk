@@ -9,7 +9,7 @@ LAUNCHED_MPIS := openmpi mpich
 .PHONY: test-launchers launched-programs
 
 test-launchers: launched-programs
-	$(GO) test ./tests/launchers -count=1 -timeout 15m $(LAUNCHERS_FLAGS) -build "$(OUT)" -peers "$(BENCH_PEERS)" \
+	$(CGO) test ./tests/launchers -count=1 -timeout 15m $(LAUNCHERS_FLAGS) -build "$(OUT)" -peers "$(BENCH_PEERS)" \
 	  -python "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 
 launched-programs: all $(LAUNCHED)/rank $(LAUNCHED)/busy.so $(foreach mpi,$(LAUNCHED_MPIS),$(LAUNCHED)/rank-$(mpi) $(LAUNCHED)/ticket-$(mpi))
