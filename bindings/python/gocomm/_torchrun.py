@@ -22,7 +22,7 @@ from gocomm import _errors
 from gocomm._arguments import seconds
 
 _DEFAULT_TIMEOUT = 1800.0
-_UNITS = {"": 1, "h": 3600, "m": 60, "s": 1, "ms": 1e-3, "millis": 1e-3}
+_UNITS = {"": 1, "h": 3600, "m": 60, "s": 1, "ms": 1e-3, "millis": 1e-3, "us": 1e-6, "ns": 1e-9}
 _LISTED = 8  # missing ranks in an error
 
 _inits = itertools.count()
@@ -59,7 +59,9 @@ def patience(timeout: float | None) -> float:
     text = _variable("GOCOMM_TIMEOUT").lower().replace(" ", "").removeprefix("+")
     if text.startswith(("none", "inf", "-")):
         return math.inf
-    parts = re.findall(r"(\d*\.?\d+(?:e[-+]?\d+)?)(millis|ms|[hms]?)", text)
+    parts = re.findall(
+        r"(\d*\.?\d+(?:e[-+]?\d+)?)(millis|[mun]s|[hms]?)", re.sub("[\xb5\u03bc]", "u", text)
+    )
     return sum(float(number) * _UNITS[unit] for number, unit in parts) or _DEFAULT_TIMEOUT
 
 
