@@ -37,7 +37,7 @@ func transfer(c *call, o options) (r request, err error) {
 		return r, r.out.deliver(comm.Do(context.Background(), described))
 	}
 	r.started, err = comm.Start(context.Background(), described)
-	r.inCore = true
+	r.inCore, r.patience = true, comm.Timeout()
 	return r, err
 }
 

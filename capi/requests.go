@@ -4,7 +4,7 @@ package main
 import "C"
 
 import (
-	"math"
+	"cmp"
 	"time"
 
 	"gocomm/capi/internal/handle"
@@ -16,6 +16,8 @@ var requests = handle.NewBrief[request](handle.Request)
 
 // request is a call that core runs, one that a task runs, or one that has ended with err.
 type request struct {
+	patience time.Duration // of a wait that names no timeout; 0 or less: none
+
 	inCore  bool
 	started core.Request
 	out     outputs
@@ -84,13 +86,7 @@ func wait(c *call, o options) error {
 	if !ok {
 		return c.noSuchRequest()
 	}
-	patience := o.timeout
-	if patience == 0 {
-		patience = -1
-	} else if patience < 0 {
-		patience = math.MaxInt64
-	}
-	if !r.ready(patience) {
+	if !r.ready(cmp.Or(o.timeout, r.patience, -1)) {
 		return errStillPending
 	}
 	return r.finish(c)

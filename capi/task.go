@@ -14,8 +14,7 @@ import (
 // is that call's context too, and so learns when the call first has to wait.
 type task struct {
 	context.Context
-	cancel   context.CancelFunc
-	patience time.Duration // of a wait that names no timeout; 0 or less: none
+	cancel context.CancelFunc
 
 	once   sync.Once
 	begun  chan struct{} // closed when the call first waits, or ends
@@ -33,7 +32,7 @@ func (o options) perform(patience time.Duration, work func(context.Context) erro
 		defer cancel()
 		return request{}, work(ctx)
 	}
-	t := &task{Context: ctx, cancel: cancel, patience: patience, begun: make(chan struct{}), ended: make(chan struct{})}
+	t := &task{Context: ctx, cancel: cancel, begun: make(chan struct{}), ended: make(chan struct{})}
 	go t.run(work)
 
 	// Core checks its arguments before it waits, so a bad one is refused at once.
@@ -41,7 +40,7 @@ func (o options) perform(patience time.Duration, work func(context.Context) erro
 	if !t.waited {
 		return request{}, t.err
 	}
-	return request{task: t}, nil
+	return request{task: t, patience: patience}, nil
 }
 
 func (t *task) run(work func(context.Context) error) {
@@ -66,12 +65,9 @@ func (t *task) ready(patience time.Duration) bool {
 		return true
 	default:
 	}
-	switch {
-	case patience == 0:
+	if patience == 0 {
 		return false
-	case patience < 0 && t.patience > 0:
-		patience = t.patience
-	case patience < 0:
+	} else if patience < 0 {
 		patience = settings.Forever
 	}
 	timer := time.NewTimer(patience)

@@ -156,13 +156,13 @@ func (c *Comm) startFence(ctx context.Context, call *Call) (Request, error) {
 }
 
 // Ready makes progress for up to patience, and reports whether the call has
-// ended. 0 polls once, and a negative patience is the communicator's default.
+// ended. 0 polls once, and a negative patience has no limit.
 func (r Request) Ready(patience time.Duration) (ended bool) {
 	if r.comm == nil {
 		return true
 	}
 	if patience < 0 {
-		patience = r.comm.Timeout()
+		patience = settings.Forever
 	}
 	if r.fence == nil {
 		var failure error // After a panic the call has ended, and Wait says why.

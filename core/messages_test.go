@@ -200,6 +200,19 @@ func TestACallsOwnDeadlineHoldsUnderALaterOneOfItsContext(t *testing.T) {
 	requireError(t, err, core.ErrTimeout, 0, "after 100ms")
 }
 
+func TestANegativePatienceOutlastsTheDefault(t *testing.T) {
+	long, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	alone := config("", 0)
+	alone.Size, alone.Timeout = 1, time.Millisecond
+	c, err := core.Init(long, alone)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, c.Finalize(long)) }()
+	request := start(t, c, core.Recv(nil, 0, 0).Within(50*time.Millisecond))
+	require.True(t, request.Ready(-1))
+	requireError(t, wait(request), core.ErrTimeout, anyRank)
+}
+
 func TestManyThreadsShareOneCommunicator(t *testing.T) {
 	eachTransport(t, 2, func(t *testing.T, j job) {
 		const threads = 6
