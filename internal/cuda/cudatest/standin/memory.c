@@ -168,7 +168,6 @@ API cuIpcOpenMemHandle_v2(uint64_t *address, ipc_handle handle, unsigned flags) 
   snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)handle.pid, (int)handle.fd);
   int fd = open(path, O_RDWR | O_CLOEXEC);
   if (fd < 0) return INVALID_HANDLE;
-  ipc_opens++;
   int result = map_device((region){.size = handle.size, .kind = IMPORTED, .owner = here, .offset = handle.offset}, fd, address);
   return close(fd), result;
 }

@@ -80,7 +80,7 @@ extern const module modules[];
   X(no_device_memory)                                                         \
   X(no_pinned_memory)                                                         \
   X(broken_queries)  /* questions about pointers fail */                      \
-  X(launches) X(copies) X(allocations) X(frees) X(ipc_opens) X(events) /* counters */ \
+  X(launches) X(copies) X(allocations) X(frees) X(events) /* counters */ \
   X(cuda_ipc)        /* bytes that UCX has copied to or from another process's memory */ \
   X(cuda_copy)       /* the other bytes that it has copied */
 #define DECLARE(name) extern long name;
