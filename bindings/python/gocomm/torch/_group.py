@@ -198,6 +198,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
         with torch.no_grad():
             tensor.copy_(total.coalesce())
+        if tensor.is_cuda:  # a result is ready for every stream
+            torch.cuda.current_stream(tensor.device).synchronize()
         return Work(self, [], [tensor])
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:

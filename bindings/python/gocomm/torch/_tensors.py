@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
+from gocomm import _frameworks
 from gocomm._errors import InvalidArgumentError, UnsupportedError
 from gocomm._library import DTYPES
 from gocomm.torch._work import Finish
@@ -95,6 +96,9 @@ def writable(tensor: torch.Tensor, copies: list[Finish]) -> torch.Tensor:
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.is_cuda:  # the waiting thread's stream need not be the one that reads the result
+        _frameworks.Torch(torch, target).assign(source)
+        return
     with torch.inference_mode(target.is_inference()):  # the waiting thread may be in another mode
         target.copy_(source)
 
