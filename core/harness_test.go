@@ -32,7 +32,9 @@ func TestMain(m *testing.M) {
 		playRole()
 		return
 	}
-	goleak.VerifyTestMain(m)
+	// Where there is a driver, these end only when NVML returns to them, which finalize does not wait for.
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("gocomm/gpu/devices.(*Watcher).discover"),
+		goleak.IgnoreAnyFunction("gocomm/gpu/devices.(*sentry).keepWatch"))
 }
 
 func config(address string, rank int) core.Config {
