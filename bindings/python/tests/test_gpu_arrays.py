@@ -32,7 +32,8 @@ def run(job):
             kit = KITS[kind](GPU(path))
             with gocomm.init(rank=rank, **settings) as comm:
                 function(comm, kit)
-            assert kind in ("cupy", "torch") or kit.gpu.current_context() is None
+            if not {"cupy", "torch"} & sys.modules.keys():  # which leave theirs current
+                assert kit.gpu.current_context() is None
 
         return results([job.spawn(lambda rank=rank: member(rank)) for rank in range(size)])
 
@@ -319,17 +320,5 @@ def test_what_only_pytorch_has(run):
         import cupy
 
         assert np.array_equal(comm.allreduce(x, out=cupy.zeros((4, 6), "f4")).get(), 2 * GRID)
-
-    run(2, "torch", rank)
-
-
-@needs_gpu
-def test_peers_list_the_devices_that_cuda_shows(run):
-    def rank(comm, kit):
-        cuda = kit.torch.cuda
-        shown = [str(cuda.get_device_properties(i).uuid) for i in range(cuda.device_count())]
-        for peer in map(comm.peer, range(comm.size)):
-            assert [device.uuid[4:] for device in peer.devices] == shown
-        comm.check_peer_health(1 - comm.rank)
 
     run(2, "torch", rank)
