@@ -104,3 +104,4 @@ test-gpu:
 	$(IN_TREE) PYTHONPATH="$(CURDIR)/bindings/python:$(OUT)/ucx" $(GPU_PYTHON) -m pytest bindings/python/tests/test_gpu*.py
 	$(IN_TREE) GOCOMM_TRANSPORTS=shm gocomm run -n 2 -- $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)
 	$(IN_TREE) $(NEW_UCX) gocomm run -n 2 -- $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)
+	$(IN_TREE) $(NEW_UCX) $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)

@@ -1,5 +1,6 @@
 // Command gpu times messages and allreduces of device memory between two ranks,
-// beside a plain copy within one device. Run it under gocomm run -n 2.
+// beside a plain copy within one device. Run it under gocomm run -n 2. Run alone, it
+// makes both ranks itself, and a GPU that they share need not switch between processes.
 package main
 
 import (
@@ -11,6 +12,7 @@ import (
 	"log"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"gocomm/core"
@@ -33,7 +35,22 @@ type rank struct {
 func main() {
 	flag.Parse()
 	cudatest.Start()
-	comm, err := core.Init(ctx, core.Config{})
+	if os.Getenv("GOCOMM_ADDRESS") != "" {
+		run(core.Config{}, "processes")
+		return
+	}
+	rendezvous, err := core.StartRendezvous(core.Config{Size: 2})
+	must(err)
+	defer rendezvous.Stop()
+	var ranks sync.WaitGroup
+	for rank := range 2 {
+		ranks.Go(func() { run(core.Config{Address: rendezvous.Ticket(), Rank: &rank}, "threads") })
+	}
+	ranks.Wait()
+}
+
+func run(config core.Config, ranksAre string) {
+	comm, err := core.Init(ctx, config)
 	must(err)
 	if comm.Size() != 2 {
 		log.Fatal("this needs two ranks")
@@ -42,7 +59,7 @@ func main() {
 	if !cudatest.Real() {
 		r.print("The driver is a stand-in, so these figures say nothing about a GPU.\n")
 	}
-	r.print("GB/s with 2 ranks on %d GPU(s), transports %s\n", cudatest.Devices(), cmp.Or(os.Getenv("GOCOMM_TRANSPORTS"), "by default"))
+	r.print("GB/s with 2 %s on %d GPU(s), transports %s\n", ranksAre, cudatest.Devices(), cmp.Or(os.Getenv("GOCOMM_TRANSPORTS"), "by default"))
 	r.print("%12s %12s %12s %12s\n", "bytes", "device copy", "send", "allreduce")
 	for size := 64 << 10; size <= *largest; size *= 4 {
 		r.measure(size)
