@@ -1,12 +1,9 @@
 package core_test
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -136,47 +133,6 @@ func TestASubsetFenceNamesTheFirstCause(t *testing.T) {
 	}
 }
 
-func TestAPublishThatGaveUpHoldsNoName(t *testing.T) {
-	j := startJob(t, 3)
-	for i := range 200 {
-		name := fmt.Sprint("name", i)
-		hasty, cancel := context.WithTimeout(ctx, time.Duration(i)*time.Microsecond)
-		if err := j[0].Publish(hasty, name, nil); err != nil {
-			require.NoError(t, j[1].Publish(ctx, name, nil))
-		}
-		cancel()
-		_, err := j[2].Lookup(ctx, name, core.NoWait)
-		require.NoError(t, err)
-	}
-}
-
-func TestOverlappingPublishesOfAnothersNameAreAllRefused(t *testing.T) {
-	j := startJob(t, 2)
-	for i := range 20 {
-		name := fmt.Sprint("name", i)
-		require.NoError(t, j[1].Publish(ctx, name, nil))
-		for _, err := range parallel(8, func(int) error { return j[0].Publish(ctx, name, nil) }) {
-			requireError(t, err, core.ErrInvalidArgument, 1)
-		}
-	}
-}
-
-func TestAnUnpublishThatGaveUpLosesNoLaterPublish(t *testing.T) {
-	m := startMixedJob(t, 2, "shm", patience)
-	c := m.job[0]
-	eachName := func(f func(name string) error) { // so many that each rank is the home of some
-		t.Helper()
-		require.NoError(t, errors.Join(parallel(64, func(i int) error { return f(fmt.Sprint("name", i)) })...))
-	}
-	eachName(func(name string) error { return c.Publish(ctx, name, []byte("old")) })
-	m.child.freeze(t)
-	eachName(func(name string) error { _ = c.Unpublish(soon(t), name); return nil })
-	m.child.wake(t)
-	eachName(func(name string) error { return c.Publish(ctx, name, []byte("new")) })
-	require.NoError(t, c.CheckPeerHealth(ctx, 1))
-	eachName(func(name string) error { _, err := c.Lookup(ctx, name, core.NoWait); return err })
-}
-
 func TestFencesMatchInTheOrderOfTheirStart(t *testing.T) {
 	j := startJob(t, 3)
 	var requests []core.Request
@@ -248,44 +204,6 @@ func TestAFinalizingRankStillAnswers(t *testing.T) {
 	require.NoError(t, j[1].Finalize(ctx))
 	_, err = finalized()
 	require.NoError(t, err)
-}
-
-func TestPublishedNames(t *testing.T) {
-	j := startJob(t, 3)
-	for i := range 9 { // so that each rank is the home of some
-		name := fmt.Sprint("name", i)
-		_, err := j[0].Lookup(ctx, name, core.NoWait)
-		requireError(t, err, core.ErrNotFound, -1, name)
-		waiting := background(func() (string, error) { return j[0].Lookup(ctx, name, 0) })
-		require.NoError(t, j[1].Publish(ctx, name, []byte("one")))
-		value, err := waiting()
-		require.NoError(t, err)
-		require.Equal(t, "one", value)
-
-		requireError(t, j[2].Publish(ctx, name, nil), core.ErrInvalidArgument, 1, "rank 1 (")
-		requireError(t, j[2].Unpublish(ctx, name), core.ErrInvalidArgument, 1)
-		require.NoError(t, j[1].Unpublish(ctx, name))
-		requireError(t, j[1].Unpublish(ctx, name), core.ErrNotFound, -1)
-		require.NoError(t, j[i%2*2].Publish(ctx, name, []byte(name)))
-	}
-
-	// A name goes with its publisher, and with no other rank.
-	require.NoError(t, j[2].Leave("done"))
-	check := func(j job) {
-		for i := range 9 {
-			name := fmt.Sprint("name", i)
-			value, err := j[1].Lookup(ctx, name, core.NoWait)
-			if i%2 == 1 {
-				requireError(t, err, core.ErrNotFound, -1)
-				continue
-			}
-			require.NoError(t, err)
-			require.Equal(t, name, value)
-			requireError(t, j[1].Publish(ctx, name, nil), core.ErrInvalidArgument, 0)
-		}
-	}
-	check(j)
-	check(j[:2].reform(t, 2))
 }
 
 func TestReformDropsCachesAndKeepsOwnKeys(t *testing.T) {

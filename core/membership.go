@@ -179,9 +179,12 @@ func (c *Comm) Reform(ctx context.Context, minSize int, flags Flags) (next *Comm
 	err = c.decide(ctx, "reform", flags, refusal, func(ctx context.Context) error {
 		n := c.node
 		c.epoch.settle()
-		_, err := n.roster.Reform(ctx, c.Epoch(), max(minSize, 1), flags&Force != 0, c.epoch.progress(0), n.store.Names())
+		names, undo := c.epoch.keys.CarryNames()
+		_, err := n.roster.Reform(ctx, c.Epoch(), max(minSize, 1), flags&Force != 0, c.epoch.progress(0), names)
 		if err == nil {
 			next, err = n.handOut(c)
+		} else if errors.Is(err, status.InvalidArgument) { // It never began.
+			undo()
 		}
 		return err
 	})

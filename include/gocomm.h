@@ -187,7 +187,9 @@ gocomm_status_t gocomm_fence(gocomm_t comm, const int *ranks, size_t nranks, con
 gocomm_status_t gocomm_get(gocomm_t comm, int rank, const char *key, void **value, size_t *size, const gocomm_opts_t *opts);
 
 /* Names are job-wide, and go with their publisher. Publishing another's name
- * is INVALID_ARGUMENT. Lookup waits as get does, unless GOCOMM_NO_WAIT. */
+ * is INVALID_ARGUMENT, and of ranks that try at once, one succeeds. Lookup waits
+ * as get does, unless GOCOMM_NO_WAIT. Unpublish withdraws the name before it tells
+ * any other rank, so it succeeds even if a deadline, cancel or abort ends that. */
 gocomm_status_t gocomm_publish(gocomm_t comm, const char *name, const void *value, size_t size, const gocomm_opts_t *opts);
 gocomm_status_t gocomm_lookup(gocomm_t comm, const char *name, void **value, size_t *size, const gocomm_opts_t *opts);
 gocomm_status_t gocomm_unpublish(gocomm_t comm, const char *name, const gocomm_opts_t *opts);

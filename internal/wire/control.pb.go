@@ -467,6 +467,7 @@ type Get struct {
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Wait          bool                   `protobuf:"varint,2,opt,name=wait,proto3" json:"wait,omitempty"`
 	Published     bool                   `protobuf:"varint,3,opt,name=published,proto3" json:"published,omitempty"` // the key is a published name
+	Unsettled     bool                   `protobuf:"varint,4,opt,name=unsettled,proto3" json:"unsettled,omitempty"` // a name that the owner is still claiming will do
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -518,6 +519,13 @@ func (x *Get) GetWait() bool {
 func (x *Get) GetPublished() bool {
 	if x != nil {
 		return x.Published
+	}
+	return false
+}
+
+func (x *Get) GetUnsettled() bool {
+	if x != nil {
+		return x.Unsettled
 	}
 	return false
 }
@@ -1133,11 +1141,12 @@ const file_internal_wire_control_proto_rawDesc = "" +
 	"\aFailure\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\x11R\x04rank\x12\x12\n" +
-	"\x04text\x18\x03 \x01(\tR\x04text\"I\n" +
+	"\x04text\x18\x03 \x01(\tR\x04text\"g\n" +
 	"\x03Get\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x12\n" +
 	"\x04wait\x18\x02 \x01(\bR\x04wait\x12\x1c\n" +
-	"\tpublished\x18\x03 \x01(\bR\tpublished\"K\n" +
+	"\tpublished\x18\x03 \x01(\bR\tpublished\x12\x1c\n" +
+	"\tunsettled\x18\x04 \x01(\bR\tunsettled\"K\n" +
 	"\x05Entry\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\rR\x04rank\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x14\n" +

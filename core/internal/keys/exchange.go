@@ -52,8 +52,7 @@ type cached struct {
 // NewExchange starts with an empty cache, and with the names that the view carries over.
 func NewExchange(ctx context.Context, store *Store, view *wire.View, rank int, peers Peers) *Exchange {
 	x := &Exchange{ctx: ctx, store: store, view: view, rank: rank, peers: peers, cache: map[cacheKey]cached{}, finalized: map[uint64]bool{}}
-	x.sets, x.inboxes = map[uint64]*set{}, map[fenceID]*inbox{}
-	x.publishers, x.publishing = map[string]*claim{}, map[string]bool{}
+	x.sets, x.inboxes, x.publishers = map[uint64]*set{}, map[fenceID]*inbox{}, map[string]*claim{}
 	for publisher, member := range view.GetMembers() {
 		for _, name := range member.GetNames() {
 			if x.home(string(name)) == rank {

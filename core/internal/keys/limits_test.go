@@ -22,18 +22,20 @@ func TestPastTheTotalAValueIsRefusedAndRoomCanBeMade(t *testing.T) {
 	err := s.Put("a", []byte("new"), false)
 	require.ErrorIs(t, err, status.Limit)
 	require.ErrorContains(t, err, "4 GiB")
-	_, err = s.setName("name", "new", 1)
+	_, err = s.setName(t.Context(), "name", "new", 1)
 	require.ErrorIs(t, err, status.Limit)
 	s.Commit()
 	value, _ := s.peek("a")
 	require.Equal(t, "in place", value)
-	require.Empty(t, s.Names())
+	require.Empty(t, s.names)
 
 	require.NoError(t, s.Put("a", nil, false))
 	s.Commit()
-	_, err = s.setName("name", "ten bytes.", 1)
+	_, err = s.setName(t.Context(), "name", "ten bytes.", 1)
 	require.NoError(t, err)
-	s.deleteName("name")
+	s.settleName("name", true)
+	_, err = s.deleteName(t.Context(), "name")
+	require.NoError(t, err)
 	require.Equal(t, []int{maxStored - 10, 0}, []int{s.stored, s.nameBytes})
 }
 
@@ -52,11 +54,14 @@ func TestTheNamesOfAJobOfAnySizeFitAFrame(t *testing.T) {
 		s := NewStore()
 		var err error
 		for i := 0; err == nil; i++ {
-			_, err = s.setName(fmt.Sprintf("%04x", i), "", size)
+			name := fmt.Sprintf("%04x", i)
+			if _, err = s.setName(t.Context(), name, "", size); err == nil {
+				s.settleName(name, true)
+			}
 		}
 		require.ErrorIs(t, err, status.Limit)
 		require.Equal(t, want, s.nameBytes)
-		require.Less(t, size*wire.MustEncode(&wire.Member{Names: s.Names()}).Size(), wire.MaxFrame*7/8)
+		require.Less(t, size*wire.MustEncode(&wire.Member{Names: s.settledNames()}).Size(), wire.MaxFrame*7/8)
 	}
 }
 

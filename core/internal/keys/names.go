@@ -18,9 +18,7 @@ import (
 type directory struct {
 	publishers  map[string]*claim
 	nameWaiters waiters
-
-	publishing     map[string]bool // the names that this rank is in the middle of publishing
-	publishWaiters waiters
+	reforms     int // that have listed this rank's names for the next epoch
 }
 
 // claim is one publish. Its address tells it from a later one by the same rank.
@@ -105,63 +103,78 @@ func (x *Exchange) askHome(ctx context.Context, action wire.Name_Action, name st
 // Publish makes a name known, or replaces its value.
 func (x *Exchange) Publish(ctx context.Context, name string, value []byte) error {
 	name = strings.Clone(name)
-	release, err := x.takeTurn(ctx, name)
-	if err != nil {
-		return err
-	}
-	defer release()
-	// The value is in place before the home can send anyone here for it.
-	isNew, err := x.store.setName(name, string(value), len(x.view.GetMembers()))
-	if !isNew {
-		return err
-	}
-	_, homeless, err := x.askHome(ctx, wire.Name_CLAIM, name)
-	if homeless {
-		var found *wire.Entry
-		if found, err = x.search(ctx, name, false, x.rank); err == nil {
-			err = x.taken(int(found.GetRank()))
-		} else if errors.Is(err, status.NotFound) {
-			err = nil
+	for {
+		isNew, err := x.store.setName(ctx, name, string(value), len(x.view.GetMembers()))
+		if !isNew {
+			return err
+		}
+		if err = x.settle(name, x.claim(ctx, name)); !errors.Is(err, errRival) {
+			return err
+		}
+		// This rank has stepped back, so it can wait to learn whether any rival has won.
+		if found, err := x.search(ctx, name, false, false); err == nil {
+			return x.taken(int(found.GetRank()))
+		} else if !errors.Is(err, status.NotFound) {
+			return err
 		}
 	}
-	if err != nil {
-		x.store.deleteName(name)
+}
+
+var errRival = errors.New("another rank has the name, or is claiming it")
+
+func (x *Exchange) claim(ctx context.Context, name string) error {
+	_, homeless, err := x.askHome(ctx, wire.Name_CLAIM, name)
+	if !homeless {
+		return err
+	}
+	if _, err = x.search(ctx, name, false, true); err == nil {
+		return errRival
+	} else if errors.Is(err, status.NotFound) {
+		return nil
 	}
 	return err
 }
 
-// takeTurn waits for this rank's earlier publish of a name, whose claim may yet fail.
-func (x *Exchange) takeTurn(ctx context.Context, name string) (release func(), err error) {
+// settle ends a claim, given its outcome. A name that the next epoch would not know of is refused.
+func (x *Exchange) settle(name string, err error) error {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	for x.publishing[name] {
-		if err := x.publishWaiters.wait(ctx, &x.mu, name); err != nil {
-			return nil, err
-		}
+	if err == nil && x.reforms > 0 {
+		err = status.Blame(status.Aborted, x.rank, "%s has begun a reform", x.view.Describe(x.rank))
 	}
-	x.publishing[name] = true
-	return func() {
+	x.store.settleName(name, err == nil)
+	return err
+}
+
+// CarryNames lists this rank's names for a reform. It is granted no more of
+// them in this epoch, unless the reform is refused and calls undo.
+func (x *Exchange) CarryNames() (names [][]byte, undo func()) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.reforms++
+	return x.store.settledNames(), func() {
 		x.mu.Lock()
 		defer x.mu.Unlock()
-		delete(x.publishing, name)
-		x.publishWaiters.wake(name)
-	}, nil
+		x.reforms--
+	}
 }
 
 // Unpublish withdraws a name of this rank.
 func (x *Exchange) Unpublish(ctx context.Context, name string) error {
 	name = strings.Clone(name)
-	if !x.store.hasName(name) {
-		found, err := x.find(ctx, name, false)
-		if err == nil {
-			err = x.taken(int(found.GetRank()))
-		}
+	had, err := x.store.deleteName(ctx, name)
+	if err != nil {
 		return err
 	}
-	// The name goes with its value, whether or not the home hears of it.
-	x.store.deleteName(name)
-	_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
-	return nil
+	if had { // The name has gone with its value, whether or not the home hears of it.
+		_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
+		return nil
+	}
+	found, err := x.find(ctx, name, false)
+	if err == nil {
+		err = x.taken(int(found.GetRank()))
+	}
+	return err
 }
 
 // Lookup returns a name's value. If it waits, it ends when no rank is left to publish it.
@@ -204,7 +217,7 @@ func (x *Exchange) find(ctx context.Context, name string, wait bool) (*wire.Entr
 	for {
 		publisher, homeless, err := x.askHome(ctx, action, name)
 		if homeless {
-			return x.search(ctx, name, wait, status.NoRank)
+			return x.search(ctx, name, wait, false)
 		}
 		if err != nil {
 			return nil, err
@@ -223,8 +236,9 @@ func (x *Exchange) find(ctx context.Context, name string, wait bool) (*wire.Entr
 	}
 }
 
-// search asks every living rank but one for a name.
-func (x *Exchange) search(ctx context.Context, name string, wait bool, except int) (*wire.Entry, error) {
+// search asks every living rank for a name. A rank that is claiming it waits only
+// for the claims of higher ranks, so that no two wait for each other.
+func (x *Exchange) search(ctx context.Context, name string, wait, claiming bool) (*wire.Entry, error) {
 	asking, cancel := context.WithCancel(ctx)
 	defer cancel()
 	size := len(x.view.GetMembers())
@@ -233,10 +247,11 @@ func (x *Exchange) search(ctx context.Context, name string, wait bool, except in
 		x.peers.Go(func() {
 			var found *wire.Entry
 			defer func() { answers <- found }()
-			if rank == except {
+			if claiming && rank == x.rank {
 				return
 			}
-			if entry, err := x.ask(asking, rank, &wire.Get{Key: bytesOf(name), Published: true, Wait: wait}); err == nil {
+			get := &wire.Get{Key: bytesOf(name), Published: true, Wait: wait, Unsettled: claiming && rank < x.rank}
+			if entry, err := x.ask(asking, rank, get); err == nil {
 				found = &wire.Entry{Rank: uint32(rank), Value: entry.GetValue()}
 			}
 		})

@@ -57,7 +57,7 @@ type Store struct {
 	committed               map[string]*list.Element // of *item, in byAge
 	byAge                   list.List
 	version                 uint64
-	names                   map[string]string
+	names                   map[string]published
 	nameBytes, stored       int
 	keyWaiters, nameWaiters waiters
 	closed                  bool
@@ -65,7 +65,7 @@ type Store struct {
 
 // NewStore makes an empty store.
 func NewStore() *Store {
-	return &Store{staged: map[string]*item{}, committed: map[string]*list.Element{}, names: map[string]string{}}
+	return &Store{staged: map[string]*item{}, committed: map[string]*list.Element{}, names: map[string]published{}}
 }
 
 // Put stages a copy of a key and its value.
@@ -146,8 +146,13 @@ func (s *Store) get(ctx context.Context, request *wire.Get) (*wire.Entry, error)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for {
-		if value, ok := s.names[key]; ok && request.GetPublished() {
-			return &wire.Entry{Value: bytesOf(value)}, nil
+		if request.GetPublished() && !request.GetUnsettled() {
+			if err := s.awaitSettled(ctx, key); err != nil {
+				return nil, err
+			}
+		}
+		if name, ok := s.names[key]; ok && request.GetPublished() {
+			return &wire.Entry{Value: bytesOf(name.value)}, nil
 		}
 		if element := s.committed[key]; element != nil && !request.GetPublished() {
 			it := element.Value.(*item)
@@ -183,52 +188,6 @@ func (s *Store) changes(collected, announced uint64, template record) (records [
 		records = r.appendTo(records)
 	}
 	return records, s.version
-}
-
-// setName reports whether the name is new. size is that of the job.
-func (s *Store) setName(name, value string, size int) (isNew bool, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	old, had := s.names[name]
-	if share := min(maxNameBytes, maxJobNameBytes/size); !had && s.nameBytes+len(name) > share {
-		return false, status.Errorf(status.Limit, "this rank's published names would pass the limit of %d KiB in all", share>>10)
-	}
-	if err := s.grow(len(value) - len(old)); err != nil {
-		return false, err
-	}
-	if !had {
-		s.nameBytes, isNew = s.nameBytes+len(name), true
-	}
-	s.names[name] = value
-	s.nameWaiters.wake(name)
-	return isNew, nil
-}
-
-func (s *Store) hasName(name string) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	_, ok := s.names[name]
-	return ok
-}
-
-func (s *Store) deleteName(name string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if value, ok := s.names[name]; ok {
-		s.nameBytes -= len(name)
-		s.stored -= len(value)
-		delete(s.names, name)
-	}
-}
-
-// Names lists what this member has published.
-func (s *Store) Names() (names [][]byte) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for name := range s.names {
-		names = append(names, bytesOf(name))
-	}
-	return names
 }
 
 // bytesOf and stringOf spare large values a copy. Nothing writes to a message's bytes.
