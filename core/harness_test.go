@@ -21,7 +21,9 @@ import (
 const patience = 60 * time.Second
 
 var (
-	inherited  = []string{"GOCOMM_UCX_LIBRARY=" + os.Getenv("GOCOMM_UCX_LIBRARY")}
+	// Only children watch GPUs. Finalize does not wait for a real NVML, whose
+	// goroutines and descriptors would pass for leaks.
+	inherited  = []string{"GOCOMM_UCX_LIBRARY=" + os.Getenv("GOCOMM_UCX_LIBRARY"), "CUDA_VISIBLE_DEVICES="}
 	ctx        = context.Background()
 	transports = variant.Transports("shm", "tcp", overTLS)
 )
@@ -32,9 +34,7 @@ func TestMain(m *testing.M) {
 		playRole()
 		return
 	}
-	// Where there is a driver, these end only when NVML returns to them, which finalize does not wait for.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("gocomm/gpu/devices.(*Watcher).discover"),
-		goleak.IgnoreAnyFunction("gocomm/gpu/devices.(*sentry).keepWatch"))
+	goleak.VerifyTestMain(m)
 }
 
 func config(address string, rank int) core.Config {

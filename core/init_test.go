@@ -47,7 +47,7 @@ func initAll(configs ...core.Config) (job, []error) {
 }
 
 func TestNoSettingsGiveAJobOfOne(t *testing.T) {
-	c, err := core.Init(ctx, core.Config{Env: []string{"GOCOMM_INTERFACE=lo"}})
+	c, err := core.Init(ctx, core.Config{Env: append([]string{"GOCOMM_INTERFACE=lo"}, inherited...)})
 	require.NoError(t, err)
 	require.Equal(t, []int{0, 1, 0}, []int{c.Rank(), c.Size(), int(c.Epoch())})
 	job{c}.requireWorks(t)
@@ -222,7 +222,7 @@ func TestRanksWithNoTransportInCommonAreTold(t *testing.T) {
 }
 
 func TestAFullPortRangeIsNamed(t *testing.T) {
-	c := core.Config{Interface: "lo", Ports: fmt.Sprint(freePort(t)), Env: []string{}}
+	c := core.Config{Interface: "lo", Ports: fmt.Sprint(freePort(t)), Env: inherited}
 	r, err := core.StartRendezvous(c)
 	require.NoError(t, err)
 	defer r.Stop()
