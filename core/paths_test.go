@@ -103,6 +103,44 @@ func TestLargeMessagesTakeThePathOfTheVariant(t *testing.T) {
 	}
 }
 
+// sendPooled is a child's.
+func sendPooled(c *core.Comm) error {
+	gpu := cudatest.Device(c.Rank())
+	message := gpu.AllocPooled(large)
+	gpu.Copy(message, pattern(large, 1))
+	_, err := c.Do(ctx, core.Send(message, 0, 0))
+	return err
+}
+
+func TestMemoryThatCUDAIPCCannotMapIsStaged(t *testing.T) {
+	gpu := needsDevice(t)
+	if variant.Module != "cuda_ipc" {
+		t.Skip("it is about cuda_ipc")
+	}
+	// copied counts what UCX has taken through the host, which it does a hundred times as slowly.
+	copied := func() int {
+		if cudatest.Real() {
+			return 0
+		}
+		return cudatest.Count("cuda_copy")
+	}
+	m, got := startMixedJob(t, 3, variant.Transport(), patience), upload(t, gpu, make([]byte, large))
+	local := upload(t, gpu, pattern(large, 1))
+	for source, send := range map[int]func(){
+		1: func() { waitAll(t, begin(t, m.job[1], core.Send(local, 0, 0))) },
+		2: func() { m.child.tell("send-pooled") },
+	} {
+		gpu.Copy(got, pattern(large, 2))
+		before, request := copied(), begin(t, m.job[0], core.Recv(got, source, 0))
+		require.False(t, request.Ready(time.Millisecond)) // A message that comes early goes to host memory.
+		send()
+		waitAll(t, request)
+		require.True(t, gpu.Equal(got, pattern(large, 1)))
+		require.Less(t, copied()-before, 4<<20, "from rank %d", source)
+	}
+	require.Equal(t, "<nil>", m.child.answer())
+}
+
 // watched is a receive buffer that a test can look at during the call.
 type watched struct {
 	bytes []byte

@@ -50,6 +50,8 @@ func obey(comm **core.Comm, command string) (err error) {
 		*comm, err = c.Reform(ctx, 3, 0)
 	case "send-large", "send-in-steps":
 		return sendLarge(c, command == "send-in-steps")
+	case "send-pooled":
+		return sendPooled(c)
 	case "count-copies":
 		return fmt.Errorf("%d %d", cudatest.Count("cuda_ipc"), cudatest.Count("cuda_copy"))
 	default:

@@ -36,8 +36,9 @@ type Piece struct {
 
 // Move is a lane's own record of a piece that has started.
 type Move struct {
-	Handle uintptr
-	Status int32
+	Handle   uintptr
+	Status   int32
+	OnDevice bool
 }
 
 // Reach says whom a transport that listens for itself has to reach.

@@ -4,14 +4,25 @@ package ucx
 import "C"
 
 import (
+	"errors"
+
 	"gocomm/internal/link"
 )
 
 // lane moves pieces of messages from buffer to buffer.
 type lane struct {
 	channel
-	devices bool
+	devices      bool
+	devicePieces int // under way
 }
+
+// Within a host, cuda_ipc moves a piece in a few events. Where it cannot (memory of
+// a pool or from cuMemMap, GPUs without peer access, both ranks in one process),
+// UCX goes through the host with an event for every 8 KiB. On an H100 that moved
+// 0.08 GB/s, far less than staging does, and UCX does not tell which it will do.
+const mostEvents = 48
+
+var errNoIPC = errors.New("UCX cannot use cuda_ipc for this memory")
 
 // Lane makes a lane to the worker at address.
 func (w *Worker) Lane(self, peer int, address []byte) (link.Lane, error) {
@@ -19,7 +30,7 @@ func (w *Worker) Lane(self, peer int, address []byte) (link.Lane, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &lane{c, devices}, nil
+	return &lane{channel: c, devices: devices}, nil
 }
 
 func (l *lane) TakesDevices() bool { return l.devices }
@@ -34,20 +45,29 @@ func (l *lane) Start(piece link.Piece) link.Move {
 	} else {
 		request = l.recv(piece.Data, piece.Number)
 	}
-	return link.Move{Handle: uintptr(request.handle), Status: int32(request.status)}
+	if piece.Device != 0 {
+		if l.devicePieces++; l.devicePieces == 1 {
+			l.events = 0
+		}
+	}
+	return link.Move{Handle: uintptr(request.handle), Status: int32(request.status), OnDevice: piece.Device != 0}
 }
 
 func (l *lane) Done(move *link.Move) bool {
 	request := C.struct_shim_request{handle: C.uintptr_t(move.Handle), status: C.int(move.Status)}
 	done := l.done(&request)
-	move.Status = int32(request.status)
+	if move.Status = int32(request.status); done && move.OnDevice {
+		move.OnDevice, l.devicePieces, l.events = false, l.devicePieces-1, 0
+	}
 	return done
 }
 
 func (l *lane) Progress() bool { return l.progress() }
 
 func (l *lane) Err() error {
-	l.usable()
+	if l.usable() && l.context.local && l.devicePieces > 0 && l.events > mostEvents {
+		l.fail(errNoIPC)
+	}
 	return l.err
 }
 

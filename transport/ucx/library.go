@@ -40,6 +40,7 @@ var process struct {
 type context struct {
 	handle  C.uintptr_t
 	devices bool // it takes CUDA memory. One that does not would crash on it
+	local   bool // it has only the transports within a host
 }
 
 func failure(code C.int) error { return fmt.Errorf("UCX: %s", C.GoString(C.shim_status_text(code))) }
@@ -77,7 +78,7 @@ func open(s *settings.Settings, reach link.Reach) (*context, error) {
 	if code := C.shim_context((*C.char)(unsafe.Pointer(unsafe.StringData(key))), &handle, &devices); code != C.SHIM_OK {
 		return nil, status.Errorf(status.Unsupported, "UCX %s does not start (%v); UCX_LOG_LEVEL=info makes it say why", version(), failure(code))
 	}
-	process.contexts[key] = &context{handle, devices != 0}
+	process.contexts[key] = &context{handle, devices != 0, onlyLocal(s, reach)}
 	return process.contexts[key], nil
 }
 
@@ -101,7 +102,7 @@ func configuration(s *settings.Settings, reach link.Reach) []string {
 	if reach.Interface != "" && !userSets("UCX_NET_DEVICES") {
 		pairs = append(pairs, "NET_DEVICES", strings.Join(append(RDMAPorts(), reach.Interface), ","))
 	}
-	if s.TLS || reach.Local && !userSets("UCX_TLS") {
+	if onlyLocal(s, reach) {
 		// UCX's listeners ask for no secret, so a worker for this host opens none.
 		// And the receiver copies, because a sender that did could not be stopped.
 		// Unless told, cuda_ipc lets it do so only over NVLink, and the data goes through the host.
@@ -109,6 +110,10 @@ func configuration(s *settings.Settings, reach link.Reach) []string {
 		return append(pairs, "TLS", "sm,self,cuda", "RNDV_SCHEME", "get_zcopy")
 	}
 	return append(pairs, "RNDV_SCHEME", "auto")
+}
+
+func onlyLocal(s *settings.Settings, reach link.Reach) bool {
+	return s.TLS || reach.Local && !userSets("UCX_TLS")
 }
 
 // userSets looks where UCX does, which Go's copy of the environment does not follow.

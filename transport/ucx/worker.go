@@ -6,8 +6,10 @@ import "C"
 
 import (
 	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 	"unsafe"
 
@@ -24,16 +26,20 @@ import (
 // and so may happen on any thread. All else, their use included, must be serialized.
 type Worker struct {
 	c       C.struct_shim_worker
-	devices bool
+	context *context
 	private bool // it has one peer
 	address []byte
 	epoll   int // UCX's events, and the lifelines of links
 
 	channels []*channel
 	armed    bool
+	events   int // that progress has seen
 	refusals int // to be armed, since anything last happened
 	closed   bool
 }
+
+// thisProcess is unlike a pid, which a process in another container may have too.
+var thisProcess = sync.OnceValue(rand.Text)
 
 var errClosed = errors.New("its UCX worker has been closed")
 
@@ -49,13 +55,13 @@ func NewWorker(s *settings.Settings, reach link.Reach, device uintptr) (*Worker,
 		return nil, err
 	}
 	fds.Add(epoll)
-	w := &Worker{devices: context.devices, private: reach.Local, epoll: epoll}
+	w := &Worker{context: context, private: reach.Local, epoll: epoll}
 	w.use(device)
 	if code := C.shim_worker_open(&w.c, context.handle, C.int(epoll)); code != C.SHIM_OK {
 		fds.Close(epoll)
 		return nil, fmt.Errorf("starting a worker: %w; UCX_LOG_LEVEL=info makes it say why", failure(code))
 	}
-	w.address = fmt.Appendf(nil, "%s %t %s", version(), w.devices, C.GoBytes(w.c.address, C.int(w.c.address_size)))
+	w.address = fmt.Appendf(nil, "%s %t %s %s", version(), context.devices, thisProcess(), C.GoBytes(w.c.address, C.int(w.c.address_size)))
 	return w, nil
 }
 
@@ -87,17 +93,19 @@ type channel struct {
 // A tag has the sender's rank above the number of a message.
 const numberBits = 48
 
+// newChannel also reports whether it suits device memory.
 func (w *Worker) newChannel(self, peer int, address []byte) (c channel, devices bool, err error) {
-	parts := bytes.SplitN(address, []byte(" "), 3)
-	if len(parts) != 3 || len(parts[2]) == 0 {
+	parts := bytes.SplitN(address, []byte(" "), 4)
+	if len(parts) != 4 || len(parts[3]) == 0 {
 		return c, false, errors.New("malformed UCX address")
 	}
 	if theirs := string(parts[0]); theirs != version() {
 		return c, false, status.Errorf(status.Unsupported, "rank %d has UCX %s and rank %d has UCX %s, which cannot reach each other; install one version everywhere",
 			self, version(), peer, status.Printable(theirs))
 	}
-	c = channel{Worker: w, self: uint64(self) << numberBits, peer: uint64(peer) << numberBits, remote: parts[2], fd: -1}
-	return c, w.devices && string(parts[1]) == "true", nil
+	c = channel{Worker: w, self: uint64(self) << numberBits, peer: uint64(peer) << numberBits, remote: parts[3], fd: -1}
+	lacksIPC := w.context.local && string(parts[2]) == thisProcess() // See mostEvents.
+	return c, w.context.devices && string(parts[1]) == "true" && !lacksIPC, nil
 }
 
 func (c *channel) fail(err error) {
@@ -168,10 +176,14 @@ func (c *channel) done(request *C.struct_shim_request) bool {
 }
 
 func (w *Worker) progress() (moved bool) {
-	if moved = !w.closed && C.shim_progress(&w.c) > 0; moved {
-		w.armed, w.refusals = false, 0
+	if w.closed {
+		return false
 	}
-	return moved
+	events := int(C.shim_progress(&w.c))
+	if events > 0 {
+		w.events, w.armed, w.refusals = w.events+events, false, 0
+	}
+	return events > 0
 }
 
 // maxRefusals is how often arming may fail before a sleep on a timer stands in.
