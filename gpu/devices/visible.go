@@ -124,17 +124,22 @@ func match(gpus []*device, entry string) (matches []*device) {
 	// The older name of an instance is MIG-<its GPU's UUID>/<GPU instance>/<compute instance>.
 	parent, path, older := strings.Cut(strings.TrimPrefix(entry, "MIG-"), "/")
 	for _, gpu := range gpus {
-		if formOf(entry) == byUUID && strings.HasPrefix(gpu.record.GetUuid(), entry) {
+		if formOf(entry) == byUUID && gpu.hasUUID(entry) {
 			matches = append(matches, gpu)
 		}
 		for _, d := range gpu.instances {
-			if formOf(entry) == byInstance && (strings.HasPrefix(d.record.GetUuid(), entry) ||
-				older && strings.HasPrefix(gpu.record.GetUuid(), parent) && path == fmt.Sprintf("%d/%d", d.gpuInstance, d.computeInstance)) {
+			if formOf(entry) == byInstance && (d.hasUUID(entry) ||
+				older && gpu.hasUUID(parent) && path == fmt.Sprintf("%d/%d", d.gpuInstance, d.computeInstance)) {
 				matches = append(matches, d)
 			}
 		}
 	}
 	return matches
+}
+
+// hasUUID takes a prefix, with digits of either case, as CUDA does.
+func (d *device) hasUUID(prefix string) bool {
+	return strings.HasPrefix(strings.ToLower(d.record.GetUuid()), strings.ToLower(prefix))
 }
 
 // withInstances applies CUDA's rules for MIG. A partitioned GPU stands for its

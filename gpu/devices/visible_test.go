@@ -39,7 +39,7 @@ func TestVisibleDevices(t *testing.T) {
 		"2,1": "ab2 ab1", " 2, +1 ,": "ab2 ab1", "1gpu2,2x": "ab1 ab2", "07": "ab7",
 		"0,2,-1,1": "ab0 ab2", "0,8,1": "ab0", "0,,1": "ab0", "1,2,1": "", "1,9,1": "ab1",
 		"GPU-ab3-x,GPU-ab1": "ab3 ab1", "GPU-ab3,GPU-ab,GPU-ab1": "ab3", "GPU-ab3,GPU-ab3-x": "", "GPU-cd": "",
-		"GPU-ab3,1": "ab3", "1,GPU-ab3": "ab1", "MIG-ab3": "",
+		"GPU-ab3,1": "ab3", "1,GPU-ab3": "ab1", "MIG-ab3": "", "GPU-AB3": "ab3",
 	} {
 		assert.Equal(t, want, shown(t, dgx(), only("5"), only(list)), "%q", list)
 		assert.False(t, want != "" && hidesAll([]string{only(list)}), "%q", list)
@@ -78,6 +78,7 @@ func TestMIG(t *testing.T) {
 		"MIG-25":                  {"250", "250"},
 		"MIG-11":                  {"", ""},
 		"MIG-GPU-ab1-x/1/1":       {"111", "111"},
+		"MIG-GPU-AB1/1/1":         {"111", "111"},
 		"MIG-GPU-ab1/3/0":         {"", ""},
 		"MIG-250,MIG-111,MIG-110": {"250", "250 111"},
 		"0,1":                     {"110", "110 120"},

@@ -2,12 +2,13 @@
 
 import ctypes
 import os
+import sys
 
 import pytest
 
 import gocomm
 from device_arrays import REAL
-from ranks import results
+from ranks import command, results
 
 pytestmark = pytest.mark.skipif(not REAL, reason="it needs a real GPU: see make test-gpu")
 
@@ -32,32 +33,33 @@ def test_a_rank_lists_the_devices_that_cuda_shows(job):
 
     first = job.spawn(lambda: lists(None)).result()[0]
     values = ["", "-1", "0", "0,", " 0", "+0", "00", "0x", "x", ",0", "0,0", "0,99", "99,0", "1,0"]
-    values += [first, first[:9], first.upper(), f"{first},0", f"0,{first}", f"{first},{first}"]
+    values += [first, first[:9], first.upper(), first.lower(), f"{first},0", f"0,{first}"]
+    values += [f"{first},{first}", first[:5], first[:13], first[:20]]
     results([job.spawn(lambda visible=visible: lists(visible)) for visible in values])
+
+
+EXCHANGE = """
+import gocomm, torch
+x = torch.arange(12_000_001, device="cuda")
+with gocomm.init(timeout=30) as comm:
+    for turn in range(3):
+        receive = comm.recv(1 - comm.rank, out=torch.zeros_like(x), async_op=True)
+        comm.barrier()
+        comm.send(x + turn, 1 - comm.rank)
+        assert torch.equal(receive.wait(), x + turn)
+        torch.cuda.empty_cache()  # the next tensors may have these addresses
+    assert torch.equal(comm.allreduce(x), 2 * x)
+"""
 
 
 @pytest.mark.parametrize(
     "allocator", ["backend:native", "expandable_segments:True", "backend:cudaMallocAsync"]
 )
-def test_each_of_pytorchs_allocators(job, allocator):
+def test_each_of_pytorchs_allocators(allocator):
     """They use cuMemAlloc, cuMemMap and a pool. With the second, a tensor spans mappings."""
-    settings = job.meet(2, transports=None)
-
-    def member(rank):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator
-        import torch
-
-        x = torch.arange(12_000_001, device="cuda")
-        with gocomm.init(rank=rank, **settings) as comm:
-            for turn in range(3):
-                receive = comm.recv(1 - rank, out=torch.zeros_like(x), async_op=True)
-                comm.barrier()
-                comm.send(x + turn, 1 - rank)
-                assert torch.equal(receive.wait(), x + turn)
-                torch.cuda.empty_cache()  # the next tensors may have these addresses
-            assert torch.equal(comm.allreduce(x), 2 * x)
-
-    results([job.spawn(lambda rank=rank: member(rank)) for rank in range(2)])
+    env = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": allocator}
+    done = command("gocomm", "run", "-n", 2, "--", sys.executable, "-c", EXCHANGE, env=env)
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_kernel_that_fails_is_named_and_is_no_failed_device(job):
