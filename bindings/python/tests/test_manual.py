@@ -1,6 +1,6 @@
 """The manual's whole programs run, and its links lead somewhere.
 
-The pages of the integrations keep theirs in examples/, which their own tests run.
+The pages of the integrations keep most of theirs in examples/, which their own tests run.
 """
 
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from libraries import require
 from ranks import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +40,14 @@ def test_the_programs_are_found():
 @pytest.mark.parametrize("program", programs(PYTHON))
 def test_a_python_program_runs(program):
     run(sys.executable, "-c", program)
+
+
+def test_the_dask_program_runs():
+    require("distributed")
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/dask.md").read_text(), re.DOTALL)
+    Path("program.py").write_text(program[1])
+    done = command(sys.executable, "program.py", timeout=170)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("program", programs(C))
