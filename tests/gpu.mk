@@ -1,7 +1,8 @@
 # make test-ucx      the message, collective and failure suites over UCX 1.13 and 1.22
 # make test-device   the same on device memory, with a stand-in for the CUDA driver
 # make gpu-programs  build and install all that test-gpu needs
-# make test-gpu      the same on a real GPU, then CuPy, PyTorch and a benchmark
+# make test-gpu      the same on a real GPU, then CuPy, PyTorch and bench-gpu
+# make bench-gpu     time device memory on each path
 #
 # suite-NAME runs one of the variants below. internal/variant explains their variables.
 
@@ -14,7 +15,7 @@ GPU_OUT := $(OUT)/gpu
 CUDA_TOOLS := $(OUT)/cuda-tools
 UCX_WHEEL := $(OUT)/ucx/libucx
 
-.PHONY: test-ucx test-device test-cuda test-gpu gpu-programs suite-programs
+.PHONY: test-ucx test-device test-cuda test-gpu bench-gpu gpu-programs suite-programs
 
 test: test-ucx test-device
 
@@ -94,14 +95,24 @@ test-cuda: | $(CUDA_TOOLS)
 test-device: test-cuda $(addprefix suite-,$(DEVICE_VARIANTS) staged-old)
 	$(WAKING_SENDER)
 
-# It builds nothing, and so needs neither Go nor a network.
-test-gpu: export TEST_GPU := $(GPU)
+# These build nothing, and so need neither Go nor a network.
+HAS_GPU_PROGRAMS = @test -x $(GPU_OUT)/bandwidth || { echo "Run make gpu-programs first. Only that needs a network."; exit 1; }
+BANDWIDTH = $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)
+
+test-gpu bench-gpu: export TEST_GPU := $(GPU)
 test-gpu:
-	@test -x $(GPU_OUT)/bandwidth || { echo "Run make gpu-programs first. Only that needs a network."; exit 1; }
+	$(HAS_GPU_PROGRAMS)
 	$(GPU_OUT)/cuda.test -test.timeout 15m
 	$(foreach name,$(DEVICE_VARIANTS),$(call suite,$(name)))
 	$(WAKING_SENDER)
 	$(IN_TREE) PYTHONPATH="$(CURDIR)/bindings/python:$(OUT)/ucx" $(GPU_PYTHON) -m pytest bindings/python/tests/test_gpu*.py
-	$(IN_TREE) GOCOMM_TRANSPORTS=shm gocomm run -n 2 -- $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)
-	$(IN_TREE) $(NEW_UCX) gocomm run -n 2 -- $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)
-	$(IN_TREE) $(NEW_UCX) $(GPU_OUT)/bandwidth $(BANDWIDTH_FLAGS)
+	$(MAKE) bench-gpu
+
+bench-gpu:
+	$(HAS_GPU_PROGRAMS)
+	$(IN_TREE) $(NEW_UCX) gocomm run -n 2 -- $(BANDWIDTH)
+	$(IN_TREE) GOCOMM_TRANSPORTS=shm gocomm run -n 2 -- $(BANDWIDTH)
+	$(IN_TREE) GOCOMM_TRANSPORTS=tcp gocomm run -n 2 -- $(BANDWIDTH)
+	$(IN_TREE) $(NEW_UCX) GOCOMM_TRANSPORTS=tcp,ucx UCX_TLS=tcp,cuda_copy gocomm run -n 2 -- $(BANDWIDTH)
+	$(IN_TREE) $(NEW_UCX) $(BANDWIDTH)
+	$(if $(filter real,$(GPU)),$(IN_TREE) gocomm run -n 2 -- $(GPU_PYTHON) bench/gpu/gloo.py)

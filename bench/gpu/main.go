@@ -23,8 +23,8 @@ const samples = 5
 
 var (
 	ctx     = context.Background()
-	largest = flag.Int("largest", 256<<20, "the largest size, in bytes")
-	volume  = flag.Int("volume", 256<<20, "the bytes that one sample moves")
+	largest = flag.Int("largest", 64<<20, "the largest size, in bytes")
+	volume  = flag.Int("volume", 64<<20, "the bytes that one sample moves")
 )
 
 type rank struct {
