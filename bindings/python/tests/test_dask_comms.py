@@ -92,7 +92,7 @@ def test_a_cluster_without_workers():
 
 
 def test_scaling_and_restarts_give_new_comms_and_free_the_old(client):
-    comms = default_comms(client)
+    comms, scheduler = default_comms(client), client.cluster.scheduler
     for change, size in [
         (lambda: client.cluster.scale(4), 4),
         (lambda: client.cluster.scale(2), 2),
@@ -100,8 +100,9 @@ def test_scaling_and_restarts_give_new_comms_and_free_the_old(client):
     ]:
         assert default_comms(client) is comms
         change()
-        until(lambda: len(client.cluster.scheduler.workers) == size, "the change")  # noqa: B023
-        client.wait_for_workers(size)
+        # Dask's wait_for_workers replaces the cluster's table of workers. If news of a
+        # removal is still on its way then, closing the cluster raises KeyError.
+        until(lambda: len(scheduler.workers) == len(scheduler.running) == size, "the change")  # noqa: B023
         old, comms = comms, default_comms(client)
         assert_ended(old, "other workers")
         assert comms.worker_addresses == running(client.cluster)
