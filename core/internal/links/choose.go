@@ -108,7 +108,9 @@ func noPath(nameOfA string, a *wire.Member, nameOfB string, b *wire.Member) stri
 	return fmt.Sprintf("%s allows %v and %s allows %v, which leaves no path between them; %s", nameOfA, ofA, nameOfB, ofB, advice)
 }
 
-// MayLane reports whether two ranks allow UCX between them. It may yet prove absent.
+// MayLane reports whether UCX should carry device memory between two ranks. It may yet
+// prove absent. Between hosts it needs RDMA to gain anything: its TCP is far slower than staging.
 func MayLane(view *wire.View, from, to int) bool {
-	return shared(view.GetMembers()[from], view.GetMembers()[to])&link.UCX != 0
+	a, b := view.GetMembers()[from], view.GetMembers()[to]
+	return best(a, b) == link.UCX || a.GetHostId() == b.GetHostId() && shared(a, b)&link.UCX != 0
 }

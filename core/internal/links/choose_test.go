@@ -35,6 +35,17 @@ func TestTLSOnEitherSideRulesOutUCXBetweenHostsOnly(t *testing.T) {
 	}
 }
 
+func TestBetweenHostsWithoutRDMADeviceMemoryIsStagedUnlessOnlyUCXIsAllowed(t *testing.T) {
+	const all = link.SHM | link.TCP | link.UCX
+	apart, together := [2]uint64{1, 2}, [2]uint64{1, 1}
+	require.False(t, MayLane(pairOn(apart, all, all), 0, 1))
+	require.False(t, MayLane(pairOn(apart, all|link.RDMA, all), 0, 1))
+	require.True(t, MayLane(pairOn(apart, all|link.RDMA, all|link.RDMA), 0, 1))
+	require.True(t, MayLane(pairOn(apart, link.UCX, all), 0, 1))
+	require.True(t, MayLane(pairOn(together, all, all), 0, 1))
+	require.False(t, MayLane(pairOn(together, link.SHM, all), 0, 1))
+}
+
 func TestARankWithTLSSaysSoInItsRecord(t *testing.T) {
 	kinds, err := Usable(&settings.Settings{Transports: link.TCP | link.UCX, TLS: true})
 	require.NoError(t, err)
