@@ -217,5 +217,5 @@ func (m *machine) deviceMemory(ucx, cuda Finding) Finding {
 	case !m.facts["ucx"].TakesCUDA:
 		return Finding{"memory", Warning, staged + "this UCX takes no CUDA memory", installUCX}
 	}
-	return Finding{"memory", OK, "host and CUDA buffers; UCX carries the latter", ""}
+	return Finding{"memory", OK, "host and CUDA buffers; UCX can carry the latter", ""}
 }
