@@ -20,7 +20,7 @@ func TestJudgement(t *testing.T) {
 		words  string
 	}{
 		{func(*machine) {}, "rdma", OK, "mlx5_0:1"},
-		{func(*machine) {}, "memory", OK, "UCX carries"},
+		{func(*machine) {}, "memory", OK, "UCX can carry"},
 		{func(m *machine) { m.rdma.ports = nil }, "rdma", Warning, "ibstat"},
 		{func(m *machine) { m.rdma = rdma{} }, "rdma", Absent, "no InfiniBand"},
 		{func(m *machine) { m.rdma.lockable = 64 << 10 }, "rdma", Warning, "only 64 KiB"},
