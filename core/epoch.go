@@ -94,14 +94,20 @@ func hostsOf(view *wire.View) map[uint64]host {
 
 // layout depends only on the view, so that every rank picks the same algorithms.
 func (ep *epoch) layout(members []*wire.Member) *schedule.Layout {
-	hosts, crowded := make([]uint64, len(members)), false
+	hosts, crowded, devices := make([]uint64, len(members)), false, false
 	for i, member := range members {
-		if hosts[i] = member.GetHostId(); link.Kinds(member.GetTransports())&link.SHM == 0 {
+		kinds := link.Kinds(member.GetTransports())
+		if hosts[i] = member.GetHostId(); kinds&link.SHM == 0 {
 			hosts[i] = member.GetIncarnation()
 		}
+		devices = devices || kinds&link.CUDA != 0
 		crowded = crowded || ep.hosts[member.GetHostId()].crowded()
 	}
-	return schedule.NewLayout(hosts, crowded)
+	layout := schedule.NewLayout(hosts, crowded)
+	if devices {
+		return layout.WithDevices()
+	}
+	return layout
 }
 
 // close fails all that is pending, and frees the links.

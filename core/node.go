@@ -16,6 +16,7 @@ import (
 	"gocomm/core/internal/tasks"
 	"gocomm/gpu/devices"
 	"gocomm/internal/cuda"
+	"gocomm/internal/link"
 	"gocomm/internal/settings"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
@@ -61,7 +62,9 @@ func newNode(s *settings.Settings, env []string) (*node, error) {
 		return nil, err
 	}
 	cuda.SetLogger(s.Log)
-	cuda.Rescan()
+	if cuda.Rescan(); cuda.Installed() {
+		transports |= link.CUDA
+	}
 	slot := s.Rank
 	if len(s.Ticket.Addresses) == 0 {
 		slot = 0

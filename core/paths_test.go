@@ -3,6 +3,7 @@ package core_test
 import (
 	"bytes"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"os/signal"
 	"runtime"
@@ -84,7 +85,7 @@ func TestLargeMessagesTakeThePathOfTheVariant(t *testing.T) {
 	}
 	for _, transport := range transports {
 		m := startMixedJob(t, 2, transport, patience)
-		ipc, copied := -cudatest.Count("cuda_ipc"), -cudatest.Count("cuda_copy")
+		before := m.copies(t)
 		got := make([]byte, large)
 		request := start(t, m.job[0], core.Recv(got, 1, 0))
 		require.False(t, request.Ready(time.Millisecond)) // A message that comes early goes to host memory.
@@ -92,15 +93,70 @@ func TestLargeMessagesTakeThePathOfTheVariant(t *testing.T) {
 		require.NoError(t, wait(request))
 		require.True(t, bytes.Equal(got, pattern(large, 1)))
 		require.Equal(t, "<nil>", m.child.answer())
-		var theirIPC, theirCopied int
-		m.child.tell("count-copies")
-		_, err := fmt.Sscan(m.child.answer(), &theirIPC, &theirCopied)
-		require.NoError(t, err)
-		ipc, copied = ipc+theirIPC+cudatest.Count("cuda_ipc"), copied+theirCopied+cudatest.Count("cuda_copy")
+		after := m.copies(t)
 		// cuda_copy takes each byte to the host and back.
 		want := map[string][2]int{"cuda_ipc": {large, 0}, "cuda_copy": {0, 2 * large}}[variant.Module]
-		require.Equal(t, want, [2]int{ipc, copied})
+		require.Equal(t, want, [2]int{after[0] - before[0], after[1] - before[1]})
 	}
+}
+
+// copies counts the bytes that UCX's cuda_ipc and cuda_copy have moved in both processes.
+func (m mixedJob) copies(t *testing.T) [2]int {
+	var ipc, copied int
+	m.child.tell("count-copies")
+	_, err := fmt.Sscan(m.child.answer(), &ipc, &copied)
+	require.NoError(t, err)
+	return [2]int{ipc + cudatest.Count("cuda_ipc"), copied + cudatest.Count("cuda_copy")}
+}
+
+// segmentedBlock is a whole segment of device memory and a part of one.
+const segmentedBlock = 5<<20 + 12
+
+// runSegmented makes and checks each call whose segments depend on the kind of memory.
+func runSegmented(c *core.Comm) error {
+	random := rand.New(rand.NewPCG(4, 4))
+	for i, name := range []string{"allreduce", "broadcast", "reduce", "allgather", "allgatherv", "reduce_scatter", "reduce_scatterv", "alltoall"} {
+		s := shape{name: name, size: c.Size(), root: i % c.Size(), dtype: core.Float32, op: core.Avg}
+		s.count = func(_, to int) int {
+			switch {
+			case name == "allreduce":
+				return segmentedBlock / 4 * s.size
+			case name != s.family():
+				return segmentedBlock / 4 >> (4 * (to % 2))
+			}
+			return segmentedBlock / 4
+		}
+		var inputs [][]byte
+		for rank := range s.size {
+			inputs = append(inputs, s.input(random, s.inputSize(rank)))
+		}
+		if err := s.run(c, rand.New(rand.NewPCG(uint64(i), uint64(c.Rank()))), inputs); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func TestLargeCollectivesGoFromDeviceToDevice(t *testing.T) {
+	if variant.Memory == "" {
+		t.Skip("make test-device runs this")
+	}
+	for _, size := range []int{2, 3} {
+		m := startMixedJob(t, size, variant.Transport(), patience)
+		m.child.tell("segmented")
+		m.job.all(t, runSegmented)
+		require.Equal(t, "<nil>", m.child.answer())
+	}
+	if variant.Module != "cuda_ipc" || cudatest.Real() {
+		return
+	}
+	m := startMixedJob(t, 2, variant.Transport(), patience)
+	before, call := m.copies(t), largeCall(m.job[0], "allreduce")
+	m.child.tell("large-allreduce")
+	require.NoError(t, do(m.job[0], call))
+	require.Equal(t, "<nil>", m.child.answer())
+	// Each rank sends half of its 4 MiB to be reduced, and then the half that it has reduced.
+	require.Equal(t, [2]int{before[0] + 8<<20, before[1]}, m.copies(t))
 }
 
 // sendPooled is a child's.

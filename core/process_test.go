@@ -54,6 +54,10 @@ func obey(comm **core.Comm, command string) (err error) {
 		return sendPooled(c)
 	case "count-copies":
 		return fmt.Errorf("%d %d", cudatest.Count("cuda_ipc"), cudatest.Count("cuda_copy"))
+	case "large-allreduce":
+		return do(c, largeCall(c, "allreduce"))
+	case "segmented":
+		return runSegmented(c)
 	default:
 		return beginCollective(c, command)
 	}

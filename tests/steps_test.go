@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -34,7 +35,14 @@ func (s *stepper) next(comm *core.Comm) error {
 	if variant.UCX != "" && random.IntN(8) == 0 {
 		return s.run(comm, "exchange", 1<<16+random.IntN(1<<19-1<<16))
 	}
-	return s.run(comm, stepKinds[random.IntN(len(stepKinds))], random.IntN(1<<scale+1))
+	kind, count := stepKinds[random.IntN(len(stepKinds))], random.IntN(1<<scale+1)
+	if variant.Memory != "" && random.IntN(16) == 0 {
+		// From 512 KiB a block, a collective opens with a survey, and its segments take lanes.
+		if count = 1<<16 + random.IntN(1<<13); strings.HasPrefix(kind, "allreduce") {
+			count *= comm.Size()
+		}
+	}
+	return s.run(comm, kind, count)
 }
 
 func bytesOf(words []uint64) []byte {

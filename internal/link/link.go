@@ -22,6 +22,7 @@ const (
 const (
 	RDMA      Kinds = 1 << 16 // UCX has a fabric here, and so beats TCP
 	Encrypted Kinds = 1 << 17 // nothing may leave this host in clear text
+	CUDA      Kinds = 1 << 18 // it has a driver, and so may pass device memory
 )
 
 // Names has the name of each transport, in the order of their bits.

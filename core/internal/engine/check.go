@@ -107,6 +107,7 @@ type planned struct {
 	signature       signature
 	kernel          reduce.Kernel
 	plan            schedule.Plan
+	survey          *survey // if not nil, the plan is made anew in each call
 }
 
 func (p *planned) repeats(g *Group, c *Call, inPlace bool) bool {
@@ -155,12 +156,17 @@ func (p *planned) replan(g *Group, c *Call, inPlace bool) error {
 	if err != nil {
 		return err
 	}
-	p.plan.Build(&call)
 	p.inSize, p.outSize = call.Extents()
 	p.layout, p.inPlace, p.signature, p.kernel = g.layout, inPlace, sign(c), reduce.For(c.Type, c.Op)
 	p.call = Call{
 		Collective: c.Collective, Count: c.Count, Type: c.Type, Op: c.Op, Peer: c.Peer,
 		Counts: append(p.call.Counts[:0], c.Counts...), RecvCounts: append(p.call.RecvCounts[:0], c.RecvCounts...),
+	}
+	if p.survey = nil; call.Surveys() {
+		call.Counts = p.call.Counts // The caller may reuse its own.
+		p.survey = &survey{call: call, kernel: p.kernel}
+	} else {
+		p.plan.Build(&call)
 	}
 	return nil
 }

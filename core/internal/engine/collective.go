@@ -44,18 +44,22 @@ func (e *Engine) advance(op *Op) {
 	if g.current != op.result.Number {
 		g.current = op.result.Number
 		g.history[g.current%historySize] = op.signature
-		if op.device != nil && op.device.regions[schedule.Scratch] != nil {
-			e.allocateScratch(op)
-		} else if len(g.scratch) < op.plan.Scratch {
-			g.scratch = make([]byte, op.plan.Scratch)
+		if op.survey != nil {
+			op.beginSurvey()
 		}
+		e.provideScratch(op)
 		if len(e.hoarders) > 0 || len(g.watchers) > 0 {
 			e.compareWithEarly(g)
 		}
 	}
 	for steps := op.plan.Steps; !op.done; {
 		if op.copied == 0 {
-			if e.endRound(op); op.step == len(steps) {
+			if e.endRound(op); op.step == len(steps) && op.surveying {
+				op.endSurvey()
+				e.provideScratch(op)
+				steps = op.plan.Steps
+				continue
+			} else if op.step == len(steps) {
 				g.passed = g.current
 				e.dequeue(op)
 				e.finish(op, nil)
@@ -75,6 +79,14 @@ func (e *Engine) advance(op *Op) {
 		if op.left--; op.left > 0 {
 			return
 		}
+	}
+}
+
+func (e *Engine) provideScratch(op *Op) {
+	if op.where(schedule.Scratch) != nil {
+		e.allocateScratch(op)
+	} else if g := op.group; len(g.scratch) < op.plan.Scratch {
+		g.scratch = make([]byte, op.plan.Scratch)
 	}
 }
 

@@ -39,6 +39,7 @@ type use struct {
 	begun      bool // some of its bytes have moved
 	prodded    bool // the ranks that it waits for have been told so
 	noWait     bool
+	surveying  bool
 	gated      bool // it waits for a CUDA stream, or behind a call that does
 
 	peer, tag     int // peer is a rank of the epoch, or Any
@@ -100,6 +101,9 @@ func (op *Op) watch() {
 }
 
 func (e *Engine) finish(op *Op, err *status.Error) {
+	if op.surveying {
+		op.leaveSurvey()
+	}
 	op.done, op.err = true, err
 	op.input, op.output = nil, nil
 	if op.gated {

@@ -61,7 +61,7 @@ func Usable(s *settings.Settings) (link.Kinds, error) {
 
 // shared returns the transports that could join two processes, and RDMA if both have it.
 func shared(a, b *wire.Member) link.Kinds {
-	kinds := link.Kinds(a.GetTransports()&b.GetTransports()) &^ link.Encrypted
+	kinds := link.Kinds(a.GetTransports()&b.GetTransports()) &^ (link.Encrypted | link.CUDA)
 	if a.GetHostId() == b.GetHostId() {
 		return kinds
 	}

@@ -1,6 +1,10 @@
 package schedule
 
-import "gocomm/internal/data"
+import (
+	"slices"
+
+	"gocomm/internal/data"
+)
 
 // Call is one rank's part in a collective. The caller has checked its ranks and
 // counts, and that no size overflows.
@@ -55,6 +59,35 @@ func (c *Call) Extents() (send, recv int) {
 	default:
 		return one, all
 	}
+}
+
+// Surveys reports whether the ranks must first find out if any of them has passed
+// device memory. It is the same on every rank, which rules out Alltoallv.
+func (c *Call) Surveys() bool {
+	l, count := c.Layout, c.Count
+	if l.devices == nil || l.size == 1 {
+		return false
+	}
+	if c.Collective.Varying() {
+		count = slices.Max(c.Counts)
+	}
+	large := count*c.ElemSize >= surveyedBlock
+	switch c.Collective {
+	case data.Allreduce:
+		return count*c.ElemSize/l.size >= surveyedBlock
+	case data.Allgather, data.Allgatherv, data.Alltoall:
+		return large
+	case data.Broadcast, data.Reduce, data.ReduceScatter, data.ReduceScatterv:
+		return large && l.size > 2 // Two ranks send these whole.
+	default:
+		return false
+	}
+}
+
+// OnDevice returns the call to plan once a survey has found device memory.
+func (c Call) OnDevice() Call {
+	c.Layout = c.Layout.devices
+	return c
 }
 
 func (c *Call) atRoot(size int) int {

@@ -6,6 +6,9 @@ type Layout struct {
 	crowded     bool
 	smallest    int // ranks on the host that has fewest
 
+	onDevice bool    // its segments are sized for device memory
+	devices  *Layout // its twin that is so, if any rank may have such memory
+
 	order    []int32 // the ranks host by host; hosts come in order of their first rank
 	position []int32 // of each rank in order
 	host     []int32 // of each rank
@@ -51,6 +54,14 @@ func NewLayout(hosts []uint64, crowded bool) *Layout {
 	}
 	l.runs = append(l.runs, int32(n))
 	return l
+}
+
+// WithDevices returns the layout of the same ranks, if any of them may pass
+// device memory.
+func (l *Layout) WithDevices() *Layout {
+	plain, twin := *l, *l
+	plain.devices, twin.onDevice = &twin, true
+	return &plain
 }
 
 // twoLevel reports whether there are both shared-memory and network paths.

@@ -13,6 +13,7 @@ type scenario struct {
 	Collective data.Collective
 	Hosts      []uint64
 	Crowded    bool
+	OnDevice   bool
 	Root       int
 	ElemSize   int
 	Counts     []int   // for each rank; all the same unless the collective is a v variant
@@ -35,6 +36,10 @@ func (s *scenario) call(l *Layout, rank int, inPlace bool) Call {
 		c.Counts = s.Counts
 	default:
 		c.Count = s.Counts[0]
+	}
+	if s.OnDevice {
+		c.Layout = l.WithDevices()
+		return c.OnDevice()
 	}
 	return c
 }

@@ -28,6 +28,7 @@ func TestMain(m *testing.M) {
 var thresholds = []int{
 	cacheLine, sharedSegment, networkSegment, pipelineSegments * sharedSegment, pipelineSegments * networkSegment,
 	wholePair, wholeMesh, wholeCrowded, wholeOther, shortTotal, shortBlock, starAllgather, forwardedBlock, Eager,
+	deviceSegment, pipelineSegments * deviceSegment,
 }
 
 func eachCollective(t *testing.T, test func(*testing.T, data.Collective)) {
@@ -81,6 +82,7 @@ func drawScenario(t *rapid.T, c data.Collective) *scenario {
 
 	s := uniform(c, hosts[random.IntN(len(hosts))], rapid.Bool().Draw(t, "crowded"), count)
 	s.ElemSize, s.Root = elemSize, random.IntN(n)
+	s.OnDevice = rapid.Bool().Draw(t, "on a device")
 	s.Average = s.Average && rapid.Bool().Draw(t, "average")
 	if !c.Varying() {
 		return s
@@ -124,12 +126,29 @@ func TestSmallJobsAtEveryThreshold(t *testing.T) {
 	eachCollective(t, func(t *testing.T, c data.Collective) {
 		for n := 1; n <= meshRanks+1; n++ {
 			for _, edge := range append(thresholds, 0) {
-				for variant := range 4 {
-					s := uniform(c, make([]uint64, n), variant&1 == 1, edge/4+variant/2)
+				for variant := range 8 {
+					s := uniform(c, make([]uint64, n), variant&1 == 1, edge/4+variant>>1&1)
+					s.OnDevice = variant&4 != 0
 					require.Equal(t, s.verify(t, 0, 1), s.verify(t, 0b10110, 2))
 				}
 			}
 		}
+	})
+}
+
+func TestRanksAgreeOnWhetherToSurvey(t *testing.T) {
+	eachCollective(t, func(t *testing.T, c data.Collective) {
+		rapid.Check(t, func(t *rapid.T) {
+			s := drawScenario(t, c)
+			s.OnDevice = false
+			plain := NewLayout(s.Hosts, s.Crowded)
+			first := s.call(plain.WithDevices(), 0, false)
+			for rank := range s.Hosts {
+				with, without := s.call(first.Layout, rank, rank%2 == 1), s.call(plain, rank, false)
+				require.Equal(t, first.Surveys(), with.Surveys(), "rank %d", rank)
+				require.False(t, without.Surveys())
+			}
+		})
 	})
 }
 
@@ -149,11 +168,14 @@ func TestPlansStayBounded(t *testing.T) {
 			for i, hosts := range placements(n, 3) {
 				for count := 1; count < 1<<40; count *= 31 {
 					s := uniform(c, hosts, i%2 == 0, count)
-					call := s.call(NewLayout(hosts, s.Crowded), count%n, true)
-					plan.Build(&call)
-					_, size := call.Extents()
-					require.LessOrEqual(t, len(plan.Steps), 4*maxMessages, "%d ranks, count %d", n, count)
-					require.LessOrEqual(t, plan.Scratch, max(2<<20, size/512), "%d ranks, count %d", n, count)
+					for onDevice, scratch := range map[bool]int{false: 2 << 20, true: 32 << 20} {
+						s.OnDevice = onDevice
+						call := s.call(NewLayout(hosts, s.Crowded), count%n, true)
+						plan.Build(&call)
+						_, size := call.Extents()
+						require.LessOrEqual(t, len(plan.Steps), 4*maxMessages, "%d ranks, count %d", n, count)
+						require.LessOrEqual(t, plan.Scratch, max(scratch, size/512), "%d ranks, count %d", n, count)
+					}
 				}
 			}
 		}

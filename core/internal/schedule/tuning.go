@@ -9,6 +9,11 @@ const (
 	// passed on. One fits in a shared-memory ring with room to spare.
 	sharedSegment  = 128 << 10
 	networkSegment = 256 << 10 // where no two ranks share a host
+	// Each segment of device memory costs some waits for the GPU, and only one
+	// above Eager can go from device to device.
+	deviceSegment = 4 << 20
+	// The smallest block for which it pays to ask whether a call has device memory.
+	surveyedBlock = 512 << 10
 	// Segments grow once a plan would pass about this many messages.
 	maxMessages = 8192
 
@@ -47,7 +52,9 @@ const (
 // given number of messages.
 func (l *Layout) segment(size, messages int) int {
 	least := networkSegment
-	if l.hosts < l.size {
+	if l.onDevice {
+		least = deviceSegment
+	} else if l.hosts < l.size {
 		least = sharedSegment
 	}
 	if size <= least {
