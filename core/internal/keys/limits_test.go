@@ -34,8 +34,7 @@ func TestPastTheTotalAValueIsRefusedAndRoomCanBeMade(t *testing.T) {
 	_, err = s.setName(t.Context(), "name", "ten bytes.", 1)
 	require.NoError(t, err)
 	s.settleName("name", true)
-	_, err = s.deleteName(t.Context(), "name")
-	require.NoError(t, err)
+	require.True(t, s.deleteName("name"))
 	require.Equal(t, []int{maxStored - 10, 0}, []int{s.stored, s.nameBytes})
 }
 

@@ -139,15 +139,33 @@ func (x *Exchange) claim(ctx context.Context, name string) error {
 func (x *Exchange) settle(name string, err error) error {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if err == nil && x.reforms > 0 {
-		err = status.Blame(status.Aborted, x.rank, "%s has begun a reform", x.view.Describe(x.rank))
+	if err == nil {
+		err = x.checkNotCarried()
 	}
 	x.store.settleName(name, err == nil)
 	return err
 }
 
-// CarryNames lists this rank's names for a reform. It is granted no more of
-// them in this epoch, unless the reform is refused and calls undo.
+// withdraw reports whether this rank had the name. One that a reform carries has to
+// stay, or another rank could be granted it, and carry it too.
+func (x *Exchange) withdraw(name string) (had bool, err error) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if err := x.checkNotCarried(); err != nil {
+		return false, err
+	}
+	return x.store.deleteName(name), nil
+}
+
+func (x *Exchange) checkNotCarried() error {
+	if x.reforms > 0 {
+		return status.Blame(status.Aborted, x.rank, "%s has begun a reform", x.view.Describe(x.rank))
+	}
+	return nil
+}
+
+// CarryNames lists this rank's names for a reform. It neither gains nor loses
+// any more in this epoch, unless the reform is refused and calls undo.
 func (x *Exchange) CarryNames() (names [][]byte, undo func()) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
@@ -162,7 +180,7 @@ func (x *Exchange) CarryNames() (names [][]byte, undo func()) {
 // Unpublish withdraws a name of this rank.
 func (x *Exchange) Unpublish(ctx context.Context, name string) error {
 	name = strings.Clone(name)
-	had, err := x.store.deleteName(ctx, name)
+	had, err := x.withdraw(name)
 	if err != nil {
 		return err
 	}

@@ -54,17 +54,15 @@ func (s *Store) settleName(name string, granted bool) {
 	s.nameWaiters.wake(name)
 }
 
-// deleteName reports whether this member had the name.
-func (s *Store) deleteName(ctx context.Context, name string) (had bool, err error) {
+// deleteName reports whether this member had been granted the name.
+func (s *Store) deleteName(name string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := s.awaitSettled(ctx, name); err != nil {
-		return false, err
+	if record, ok := s.names[name]; !ok || record.unsettled {
+		return false
 	}
-	if _, had = s.names[name]; had {
-		s.forgetName(name)
-	}
-	return had, nil
+	s.forgetName(name)
+	return true
 }
 
 func (s *Store) forgetName(name string) {

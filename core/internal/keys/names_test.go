@@ -1,0 +1,86 @@
+package keys
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+// network joins exchanges by plain calls, so that a test can order their steps.
+type network struct {
+	ctx     context.Context
+	ranks   []*Exchange
+	gone    int
+	running sync.WaitGroup
+	// route carries every request, and serve answers it.
+	route func(from, to int, request *wire.Envelope, serve func() error) error
+}
+
+func newNetwork(t *testing.T, size, gone int) *network {
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	n := &network{ctx: ctx, gone: gone}
+	n.route = func(_, _ int, _ *wire.Envelope, serve func() error) error { return serve() }
+	t.Cleanup(func() { cancel(); n.running.Wait() })
+	view := &wire.View{}
+	for range size {
+		view.Members = append(view.Members, &wire.Member{})
+	}
+	for rank := range size {
+		n.ranks = append(n.ranks, NewExchange(ctx, NewStore(), view, rank, port{n, rank}))
+	}
+	return n
+}
+
+func (n *network) nameAt(home int) string {
+	for i := 0; ; i++ {
+		if name := fmt.Sprint("name", i); n.ranks[0].home(name) == home {
+			return name
+		}
+	}
+}
+
+type port struct {
+	*network
+	rank int
+}
+
+func (p port) Call(ctx context.Context, to int, request *wire.Envelope) (answer *wire.Envelope, err error) {
+	if verdict := p.Verdict(to); verdict != nil {
+		return nil, verdict
+	}
+	err = p.route(p.rank, to, request, func() (err error) {
+		answer, err = p.ranks[to].Serve(ctx, p.rank, request)
+		return err
+	})
+	return answer, err
+}
+
+func (p port) Verdict(rank int) *status.Error {
+	if rank == p.gone {
+		return status.Blame(status.PeerLeft, rank, "it has left")
+	}
+	return nil
+}
+
+func (port) Send(int, *wire.Envelope) {}
+func (p port) Go(f func())            { p.running.Go(f) }
+
+func TestANameThatAReformCarriesCannotChangeHands(t *testing.T) {
+	n := newNetwork(t, 2, status.NoRank)
+	name := n.nameAt(0)
+	require.NoError(t, n.ranks[1].Publish(n.ctx, name, nil))
+	_, undo := n.ranks[1].CarryNames()
+	withdrawal := n.ranks[1].Unpublish(n.ctx, name)
+	require.ErrorIs(t, n.ranks[0].Publish(n.ctx, name, nil), status.InvalidArgument, "both ranks would carry it")
+	require.ErrorIs(t, withdrawal, status.Aborted)
+	undo()
+	require.NoError(t, n.ranks[1].Unpublish(n.ctx, name))
+	require.NoError(t, n.ranks[0].Publish(n.ctx, name, nil))
+}
