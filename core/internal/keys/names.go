@@ -1,6 +1,7 @@
 package keys
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"hash/fnv"
@@ -255,12 +256,13 @@ func (x *Exchange) find(ctx context.Context, name string, wait bool) (*wire.Entr
 }
 
 // search asks every living rank for a name. A rank that is claiming it waits only
-// for the claims of higher ranks, so that no two wait for each other.
+// for the claims of higher ranks, so that no two wait for each other. The name is
+// unpublished only if every living rank has said so.
 func (x *Exchange) search(ctx context.Context, name string, wait, claiming bool) (*wire.Entry, error) {
 	asking, cancel := context.WithCancel(ctx)
 	defer cancel()
 	size := len(x.view.GetMembers())
-	answers := make(chan *wire.Entry, size)
+	answers, failures := make(chan *wire.Entry, size), make([]error, size)
 	for rank := range size {
 		x.peers.Go(func() {
 			var found *wire.Entry
@@ -271,6 +273,8 @@ func (x *Exchange) search(ctx context.Context, name string, wait, claiming bool)
 			get := &wire.Get{Key: bytesOf(name), Published: true, Wait: wait, Unsettled: claiming && rank < x.rank}
 			if entry, err := x.ask(asking, rank, get); err == nil {
 				found = &wire.Entry{Rank: uint32(rank), Value: entry.GetValue()}
+			} else if !errors.Is(err, status.NotFound) && x.peers.Verdict(rank) == nil {
+				failures[rank] = err
 			}
 		})
 	}
@@ -281,6 +285,9 @@ func (x *Exchange) search(ctx context.Context, name string, wait, claiming bool)
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
+	}
+	if err := cmp.Or(failures...); err != nil {
+		return nil, err
 	}
 	return nil, errUnpublished
 }

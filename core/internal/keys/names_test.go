@@ -84,3 +84,20 @@ func TestANameThatAReformCarriesCannotChangeHands(t *testing.T) {
 	require.NoError(t, n.ranks[1].Unpublish(n.ctx, name))
 	require.NoError(t, n.ranks[0].Publish(n.ctx, name, nil))
 }
+
+func TestALivingRankThatGivesNoAnswerMayHaveTheName(t *testing.T) {
+	n := newNetwork(t, 3, 2)
+	name := n.nameAt(2)
+	require.NoError(t, n.ranks[1].Publish(n.ctx, name, nil))
+	n.running.Wait()
+	refusal := status.Blame(status.Limit, 1, "it holds too many requests")
+	n.route = func(_, to int, _ *wire.Envelope, serve func() error) error {
+		if to == 1 {
+			return refusal
+		}
+		return serve()
+	}
+	require.ErrorIs(t, n.ranks[0].Publish(n.ctx, name, nil), refusal)
+	_, err := n.ranks[0].Lookup(n.ctx, name, false)
+	require.ErrorIs(t, err, refusal)
+}
