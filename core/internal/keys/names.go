@@ -113,9 +113,9 @@ func (x *Exchange) Publish(ctx context.Context, name string, value []byte) error
 			return err
 		}
 		// This rank has stepped back, so it can wait to learn whether any rival has won.
-		if found, err := x.search(ctx, name, false, false); err == nil {
+		if found, err := x.search(ctx, name, false, false); err == nil && int(found.GetRank()) != x.rank {
 			return x.taken(int(found.GetRank()))
-		} else if !errors.Is(err, status.NotFound) {
+		} else if err != nil && !errors.Is(err, status.NotFound) {
 			return err
 		}
 	}
@@ -181,19 +181,23 @@ func (x *Exchange) CarryNames() (names [][]byte, undo func()) {
 // Unpublish withdraws a name of this rank.
 func (x *Exchange) Unpublish(ctx context.Context, name string) error {
 	name = strings.Clone(name)
-	had, err := x.withdraw(name)
-	if err != nil {
-		return err
+	for {
+		had, err := x.withdraw(name)
+		if err != nil {
+			return err
+		}
+		if had { // The name has gone with its value, whether or not the home hears of it.
+			_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
+			return nil
+		}
+		found, err := x.find(ctx, name, false)
+		if err != nil {
+			return err
+		}
+		if publisher := int(found.GetRank()); publisher != x.rank { // Else another thread has just published it.
+			return x.taken(publisher)
+		}
 	}
-	if had { // The name has gone with its value, whether or not the home hears of it.
-		_, _, _ = x.askHome(ctx, wire.Name_RELEASE, name)
-		return nil
-	}
-	found, err := x.find(ctx, name, false)
-	if err == nil {
-		err = x.taken(int(found.GetRank()))
-	}
-	return err
 }
 
 // Lookup returns a name's value. If it waits, it ends when no rank is left to publish it.

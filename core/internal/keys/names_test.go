@@ -101,3 +101,44 @@ func TestALivingRankThatGivesNoAnswerMayHaveTheName(t *testing.T) {
 	_, err := n.ranks[0].Lookup(n.ctx, name, false)
 	require.ErrorIs(t, err, refusal)
 }
+
+func TestAPublishThatSteppedBackIsNotRefusedItsOwnRanksName(t *testing.T) {
+	n := newNetwork(t, 3, 2)
+	name, x := n.nameAt(2), n.ranks[1]
+	_, err := n.ranks[0].store.setName(n.ctx, name, "", 3)
+	require.NoError(t, err)
+	// Once rank 1 has stepped back, rank 0 gives up, and another thread of rank 1 wins.
+	overtake := sync.OnceValue(func() error {
+		n.ranks[0].store.settleName(name, false)
+		return x.Publish(n.ctx, name, []byte("first"))
+	})
+	n.route = func(_, _ int, request *wire.Envelope, serve func() error) error {
+		if !request.GetGet().GetUnsettled() {
+			if err := overtake(); err != nil {
+				return err
+			}
+		}
+		return serve()
+	}
+	require.NoError(t, x.Publish(n.ctx, name, []byte("second")))
+	value, err := n.ranks[0].Lookup(n.ctx, name, false)
+	require.NoError(t, err)
+	require.Equal(t, "second", value)
+}
+
+func TestAnUnpublishIsNotRefusedItsOwnRanksName(t *testing.T) {
+	n := newNetwork(t, 2, status.NoRank)
+	name, x := n.nameAt(0), n.ranks[1]
+	overtake := sync.OnceValue(func() error { return x.Publish(n.ctx, name, nil) })
+	n.route = func(_, _ int, request *wire.Envelope, serve func() error) error {
+		if request.GetName() != nil && request.GetName().GetAction() == wire.Name_FIND {
+			if err := overtake(); err != nil {
+				return err
+			}
+		}
+		return serve()
+	}
+	require.NoError(t, x.Unpublish(n.ctx, name))
+	_, err := n.ranks[0].Lookup(n.ctx, name, false)
+	require.ErrorIs(t, err, status.NotFound)
+}
