@@ -53,6 +53,10 @@ func (x *Exchange) serveName(ctx context.Context, from int, request *wire.Name) 
 					continue
 				}
 			}
+			// Its rank's next claim may be waiting for the former holder's, which must not then wait for that.
+			if ctx.Err() != nil {
+				return nil, context.Cause(ctx)
+			}
 			x.publishers[name] = &claim{from}
 			x.nameWaiters.wake(name)
 			return &wire.Entry{}, nil

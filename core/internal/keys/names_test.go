@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -141,4 +142,33 @@ func TestAnUnpublishIsNotRefusedItsOwnRanksName(t *testing.T) {
 	require.NoError(t, x.Unpublish(n.ctx, name))
 	_, err := n.ranks[0].Lookup(n.ctx, name, false)
 	require.ErrorIs(t, err, status.NotFound)
+}
+
+func TestAClaimThatWasGivenUpLeavesNoTwoClaimsWaitingForEachOther(t *testing.T) {
+	n := newNetwork(t, 3, status.NoRank)
+	name, home := n.nameAt(0), n.ranks[0]
+	home.publishers[name] = &claim{2} // which is stale
+	hasty, giveUp := context.WithCancel(n.ctx)
+	asked, outcomes := make(chan struct{}), make(chan error, 2)
+	var checks atomic.Int32
+	n.route = func(_, to int, request *wire.Envelope, serve func() error) error {
+		if request.GetGet() == nil || to != 2 {
+			return serve()
+		}
+		switch checks.Add(1) {
+		case 1: // The home is slow to read this answer. Meanwhile rank 2 begins a publish, and rank 1 another.
+			defer func() {
+				giveUp()
+				_, _ = n.ranks[2].store.setName(n.ctx, name, "", 3)
+				n.running.Go(func() { outcomes <- n.ranks[1].Publish(n.ctx, name, nil) })
+				<-asked
+			}()
+		case 2:
+			close(asked)
+		}
+		return serve()
+	}
+	_, _ = home.serveName(hasty, 1, &wire.Name{Action: wire.Name_CLAIM, Name: []byte(name)})
+	require.NoError(t, n.ranks[2].settle(name, n.ranks[2].claim(n.ctx, name)))
+	require.ErrorIs(t, <-outcomes, status.InvalidArgument)
 }
