@@ -166,6 +166,20 @@ def test_messages_and_objects(job):
     run(job, N, work)
 
 
+def test_a_message_through_the_host_can_be_waited_for_in_another_mode(job):
+    def work(rank):
+        if rank == 0:
+            dist.send(torch.ones(3), 1)
+            return
+        torch.Tensor.cpu = torch.Tensor.clone  # as for a CUDA tensor
+        with torch.inference_mode():
+            call = dist.irecv(out := torch.zeros(3))
+        call.wait()
+        assert out.tolist() == [1, 1, 1]
+
+    run(job, 2, work)
+
+
 def test_work_goes_on_in_the_background(job):
     def again(future):
         return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]

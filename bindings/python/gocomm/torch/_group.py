@@ -21,6 +21,7 @@ from gocomm._messages import ANY_SOURCE
 from gocomm.torch import _jobs
 from gocomm.torch._store import Store, in_seconds
 from gocomm.torch._tensors import (
+    copy_back,
     joined,
     only,
     operation,
@@ -324,7 +325,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         out, message = writable(only(tensors), copies), MessageStruct()
         host = out.cpu()
         if host is not out:
-            copies.append(lambda: out.copy_(host))
+            copies.append(lambda: copy_back(out, host))
         target = describe(host, "tensor", writable=True)
         args = (target, size_t(target.nbytes), ANY_SOURCE, integer(tag, "tag"), byref(message))
         request = self._start(self._comm._transfer, lib.recv, args)

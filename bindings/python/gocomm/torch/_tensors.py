@@ -91,11 +91,11 @@ def writable(tensor: torch.Tensor, copies: list[Finish]) -> torch.Tensor:
     if any(length > 1 and not step for length, step in zip(tensor.shape, tensor.stride())):
         raise InvalidArgumentError("the tensor cannot be written: its elements share memory")
     dense = tensor.resolve_conj().resolve_neg().contiguous()
-    copies.append(lambda: _copy(tensor, dense))
+    copies.append(lambda: copy_back(tensor, dense))
     return _flatten(dense)
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+def copy_back(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.is_cuda:  # the waiting thread's stream need not be the one that reads the result
         _frameworks.Torch(torch, target).assign(source)
         return
@@ -129,7 +129,7 @@ def room_for(
 
     def deal() -> None:
         for part, piece in zip(parts, whole.split(counts)):
-            _copy(part, piece)
+            copy_back(part, piece)
         for copy in after:
             copy()
 
