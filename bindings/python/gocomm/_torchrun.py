@@ -59,9 +59,8 @@ def patience(timeout: float | None) -> float:
     text = _variable("GOCOMM_TIMEOUT").lower().replace(" ", "").removeprefix("+")
     if text.startswith(("none", "inf", "-")):
         return math.inf
-    parts = re.findall(
-        r"(\d*\.?\d+(?:e[-+]?\d+)?)(millis|[mun]s|[hms]?)", re.sub("[\xb5\u03bc]", "u", text)
-    )
+    text = re.sub("[\xb5\u03bc]", "u", text)
+    parts = re.findall(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)(millis|[mun]s|[hms]?)", text)
     return sum(float(number) * _UNITS[unit] for number, unit in parts) or _DEFAULT_TIMEOUT
 
 

@@ -130,6 +130,7 @@ def test_timeouts(comm, timeout, expected):
         ("2000000\N{MICRO SIGN}s", 2),
         ("2000000000ns", 2),
         ("1 hr 30 min", 5400),
+        ("2. min", 120),
         ("None", math.inf),
         ("+Inf", math.inf),
     ],
