@@ -2,6 +2,7 @@ package core_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gocomm/core"
+	"gocomm/internal/cuda"
 	"gocomm/internal/cuda/cudatest"
 	"gocomm/internal/link"
 	"gocomm/internal/settings"
@@ -100,12 +102,16 @@ func TestLargeMessagesTakeThePathOfTheVariant(t *testing.T) {
 	}
 }
 
-// copies counts the bytes that UCX's cuda_ipc and cuda_copy have moved in both processes.
-func (m mixedJob) copies(t *testing.T) [2]int {
-	var ipc, copied int
-	m.child.tell("count-copies")
-	_, err := fmt.Sscan(m.child.answer(), &ipc, &copied)
+// copies counts the bytes that UCX's cuda_ipc and cuda_copy have moved.
+func (c *child) copies(t *testing.T) (ipc, copied int) {
+	c.tell("count-copies")
+	_, err := fmt.Sscan(c.answer(), &ipc, &copied)
 	require.NoError(t, err)
+	return ipc, copied
+}
+
+func (m mixedJob) copies(t *testing.T) [2]int {
+	ipc, copied := m.child.copies(t)
 	return [2]int{ipc + cudatest.Count("cuda_ipc"), copied + cudatest.Count("cuda_copy")}
 }
 
@@ -159,20 +165,24 @@ func TestLargeCollectivesGoFromDeviceToDevice(t *testing.T) {
 	require.Equal(t, [2]int{before[0] + 8<<20, before[1]}, m.copies(t))
 }
 
-// sendPooled is a child's.
-func sendPooled(c *core.Comm) error {
+// sendFrom is a child's.
+func sendFrom(c *core.Comm, alloc func(*cudatest.GPU, int) []byte) error {
 	gpu := cudatest.Device(c.Rank())
-	message := gpu.AllocPooled(large)
+	message := alloc(gpu, large)
 	gpu.Copy(message, pattern(large, 1))
 	_, err := c.Do(ctx, core.Send(message, 0, 0))
 	return err
 }
 
-func TestMemoryThatCUDAIPCCannotMapIsStaged(t *testing.T) {
-	gpu := needsDevice(t)
+func needsCUDAIPC(t *testing.T) *cudatest.GPU {
 	if variant.Module != "cuda_ipc" {
 		t.Skip("it is about cuda_ipc")
 	}
+	return needsDevice(t)
+}
+
+func TestMemoryThatCUDAIPCCannotMapIsStaged(t *testing.T) {
+	gpu := needsCUDAIPC(t)
 	// copied counts what UCX has taken through the host, which it does a hundred times as slowly.
 	copied := func() int {
 		if cudatest.Real() {
@@ -182,19 +192,65 @@ func TestMemoryThatCUDAIPCCannotMapIsStaged(t *testing.T) {
 	}
 	m, got := startMixedJob(t, 3, variant.Transport(), patience), upload(t, gpu, make([]byte, large))
 	local := upload(t, gpu, pattern(large, 1))
-	for source, send := range map[int]func(){
-		1: func() { waitAll(t, begin(t, m.job[1], core.Send(local, 0, 0))) },
-		2: func() { m.child.tell("send-pooled") },
+	context, err := cuda.Of(got)
+	require.NoError(t, err)
+	for name, c := range map[string]struct {
+		source int
+		send   func()
+	}{
+		"one process": {1, func() { waitAll(t, begin(t, m.job[1], core.Send(local, 0, 0))) }},
+		"pooled":      {2, func() { m.child.run(t, "send-pooled") }},
+		"managed":     {2, func() { m.child.run(t, "send-managed") }},
 	} {
 		gpu.Copy(got, pattern(large, 2))
-		before, request := copied(), begin(t, m.job[0], core.Recv(got, source, 0))
+		before, lent, request := copied(), context.Lent(), begin(t, m.job[0], core.Recv(got, c.source, 0))
 		require.False(t, request.Ready(time.Millisecond)) // A message that comes early goes to host memory.
-		send()
+		c.send()
 		waitAll(t, request)
-		require.True(t, gpu.Equal(got, pattern(large, 1)))
-		require.Less(t, copied()-before, 4<<20, "from rank %d", source)
+		require.True(t, gpu.Equal(got, pattern(large, 1)), name)
+		require.Equal(t, before, copied(), name)
+		require.Equal(t, lent, context.Lent(), "%s: device memory was set aside", name)
 	}
-	require.Equal(t, "<nil>", m.child.answer())
+}
+
+// sendWithoutPeerAccess is for two children, since UCX would remember it of this process.
+func sendWithoutPeerAccess(c *core.Comm) error {
+	cudatest.Throw("no_peer_access")
+	message := pattern(large, 1)
+	if c.Rank() == 0 {
+		return errors.Join(do(c, core.Barrier()), do(c, core.Send(message, 1, 0)))
+	}
+	got := make([]byte, large)
+	request, err := variant.Begin(ctx, c, core.Recv(got, 0, 0))
+	if err != nil {
+		return err
+	}
+	request.Ready(time.Millisecond) // A message that comes early goes to host memory.
+	if err = errors.Join(do(c, core.Barrier()), wait(request)); err == nil && !bytes.Equal(got, message) {
+		return errors.New("wrong bytes")
+	}
+	return err
+}
+
+func TestGPUsWithoutPeerAccessTurnToStaging(t *testing.T) {
+	needsCUDAIPC(t)
+	cudatest.NeedsStandIn(t)
+	ticket, path := startRendezvous(t, 2).Ticket(), "GOCOMM_TRANSPORTS="+variant.Transport()
+	children := []*child{startChild(t, ticket, 0, path), startChild(t, ticket, 1, path)}
+	for _, c := range children {
+		require.Equal(t, "<nil>", c.answer())
+		c.tell("send-without-peer-access")
+	}
+	for _, c := range children {
+		require.Equal(t, "<nil>", c.answer())
+	}
+	for _, c := range children {
+		ipc, copied := c.copies(t)
+		require.Zero(t, ipc)
+		require.Less(t, copied, large/8)
+	}
+	_, copied := children[0].copies(t)
+	require.Positive(t, copied, "UCX was never tried")
 }
 
 // watched is a receive buffer that a test can look at during the call.

@@ -51,7 +51,11 @@ func obey(comm **core.Comm, command string) (err error) {
 	case "send-large", "send-in-steps":
 		return sendLarge(c, command == "send-in-steps")
 	case "send-pooled":
-		return sendPooled(c)
+		return sendFrom(c, (*cudatest.GPU).AllocPooled)
+	case "send-managed":
+		return sendFrom(c, (*cudatest.GPU).AllocManaged)
+	case "send-without-peer-access":
+		return sendWithoutPeerAccess(c)
 	case "count-copies":
 		return fmt.Errorf("%d %d", cudatest.Count("cuda_ipc"), cudatest.Count("cuda_copy"))
 	case "large-allreduce":

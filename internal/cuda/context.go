@@ -61,6 +61,10 @@ func locate(buffer []byte) (*Context, error) {
 	return adopt(place), nil
 }
 
+// Mappable reports whether another process could map a device buffer. That rules
+// out managed memory, and that of a pool or from cuMemMap.
+func Mappable(buffer []byte) bool { return C.gcu_locate(C.uintptr_t(address(buffer))).plain != 0 }
+
 func known(place C.gcu_place) (found *Context, all []*Context) {
 	if list := contexts.all.Load(); list != nil {
 		all = *list

@@ -92,6 +92,7 @@ gcu_place gcu_locate(uintptr_t address) {
     if ((place.result = primary_context(place.device, &context))) return place;
   } else {
     place.room = room_after(address);
+    place.plain = !managed;
   }
   unsigned long long id = 0;
   if (cuCtxGetId && (place.result = cuCtxGetId(context, &id))) return place;

@@ -20,6 +20,7 @@ typedef struct {
   uintptr_t context; /* 0 for host memory */
   uint64_t id;       /* tells apart two contexts that had one handle; 0 before CUDA 12 */
   size_t room;       /* bytes from the address to the end of its allocation, or SIZE_MAX */
+  int plain;         /* it is from cuMemAlloc */
 } gcu_place;
 
 typedef struct {

@@ -16,10 +16,10 @@ type lane struct {
 	devicePieces int // under way
 }
 
-// Within a host, cuda_ipc moves a piece in a few events. Where it cannot (memory of
-// a pool or from cuMemMap, GPUs without peer access, both ranks in one process),
-// UCX goes through the host with an event for every 8 KiB. On an H100 that moved
-// 0.08 GB/s, far less than staging does, and UCX does not tell which it will do.
+// Within a host, cuda_ipc moves a piece in a few events. Where it cannot, as between
+// GPUs without peer access, UCX goes through the host with an event for every 8 KiB.
+// On an H100 that moved 0.08 GB/s, far less than staging does, and UCX does not
+// tell which it will do.
 const mostEvents = 48
 
 var errNoIPC = errors.New("UCX cannot use cuda_ipc for this memory")

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"gocomm/internal/cuda"
 	"gocomm/internal/data"
 	"gocomm/internal/link"
 )
@@ -92,10 +93,17 @@ func (e *Engine) offerLane(t *transfer) uint8 {
 		return 0
 	case !t.staged && t.operand == nil && p.link.Kind() == link.UCX:
 		return offerHost
-	case t.device != nil && e.MayLane != nil && e.MayLane(p.rank):
-		return offerDevice
+	case t.device == nil || e.MayLane == nil || !e.MayLane(p.rank):
+		return 0
+	case t.sending && e.sharesHost(p) && !cuda.Mappable(t.data):
+		return 0 // The lane would crawl until it was cut, and its landing places lost.
 	}
-	return 0
+	return offerDevice
+}
+
+func (e *Engine) sharesHost(p *peer) bool {
+	members := e.View.GetMembers()
+	return members[p.rank].GetHostId() == members[e.Rank].GetHostId()
 }
 
 // takeLane accepts a sender's offer, if it suits.

@@ -145,9 +145,14 @@ func address(buffer []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.Slice
 // Set throws one of the switches in standin/standin.h until the test ends.
 func Set(t testing.TB, name string) {
 	NeedsStandIn(t)
+	Throw(name)
+	t.Cleanup(func() { Clear(name) })
+}
+
+// Throw is Set for a process that runs no test.
+func Throw(name string) {
 	Start()
 	do("standin_set", uintptr(unsafe.Pointer(text(name))), 1)
-	t.Cleanup(func() { Clear(name) })
 }
 
 // Clear undoes Set.

@@ -165,6 +165,7 @@ API cuIpcOpenMemHandle_v2(uint64_t *address, ipc_handle handle, unsigned flags) 
   char path[64];
   (void)flags;
   if (handle.pid == (uint64_t)getpid()) return INVALID_CONTEXT;
+  if (no_peer_access) return PEER_ACCESS_UNSUPPORTED;
   snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)handle.pid, (int)handle.fd);
   int fd = open(path, O_RDWR | O_CLOEXEC);
   if (fd < 0) return INVALID_HANDLE;

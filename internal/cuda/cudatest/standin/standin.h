@@ -23,6 +23,7 @@ enum {
   NO_DEVICE = 100,
   INVALID_DEVICE = 101,
   INVALID_CONTEXT = 201,
+  PEER_ACCESS_UNSUPPORTED = 217,
   INVALID_PTX = 218,
   INVALID_HANDLE = 400,
   NOT_FOUND = 500,
@@ -77,6 +78,7 @@ extern const module modules[];
 #define SWITCHES(X)                                                           \
   X(wrong_kernel)    /* a launch gets one bit of its result wrong */          \
   X(no_jit)          /* PTX does not compile */                               \
+  X(no_peer_access)                                                           \
   X(no_device_memory)                                                         \
   X(no_pinned_memory)                                                         \
   X(broken_queries)  /* questions about pointers fail */                      \
