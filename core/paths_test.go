@@ -150,7 +150,7 @@ func TestLargeCollectivesGoFromDeviceToDevice(t *testing.T) {
 	for _, size := range []int{2, 3} {
 		m := startMixedJob(t, size, variant.Transport(), patience)
 		m.child.tell("segmented")
-		m.job.all(t, runSegmented)
+		m.all(t, runSegmented)
 		require.Equal(t, "<nil>", m.child.answer())
 	}
 	if variant.Module != "cuda_ipc" || cudatest.Real() {
