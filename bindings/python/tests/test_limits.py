@@ -71,6 +71,24 @@ def test_what_is_too_large_is_refused_before_it_is_copied(job):
     results(start(job, caller))
 
 
+@pytest.mark.parametrize("values", [(33, 33, 0), (0, 0, 65)], ids=["together", "alone"])
+def test_a_fence_that_would_collect_too_much_fails_everywhere_and_loses_nothing(job, values):
+    def member(comm):
+        value = bytes([comm.rank]) * (16 * MIB)
+        for number in range(values[comm.rank]):
+            comm.put(str(number), value)
+        comm.commit()
+        # Alone, it is refused before anything is copied.
+        with capped((256 if 65 in values else 1536) * MIB):
+            refused(comm.fence, collect=True, saying="more than the limit of 1024 MiB")
+        comm = comm.reform()
+        owner = values.index(max(values))
+        assert comm.get(owner, "32") == bytes([owner]) * (16 * MIB)
+        comm.fence()
+
+    results(start(job, member, member, member))
+
+
 def test_pending_requests_are_limited_and_each_still_ends(job):
     limit = 262_144
 

@@ -15,11 +15,11 @@ type climb struct {
 	ctx       context.Context
 	parent    int
 	children  []int
-	heard     int    // how many children
-	awaited   int    // -1 if none
-	watched   int    // the rank that has been asked to say when it finalizes
-	records   []byte // this rank's, then its subtree's, then everyone's
-	sightings int    // by watchFences
+	heard     int  // how many children
+	awaited   int  // -1 if none
+	watched   int  // the rank that has been asked to say when it finalizes
+	records   pile // this rank's, then its subtree's, then everyone's
+	sightings int  // by watchFences
 	err       error
 	done      chan struct{}
 	isDone    bool
@@ -58,10 +58,9 @@ func (f *Fence) advance(box *inbox) {
 		if !ok {
 			return
 		}
-		f.records = append(f.records, records...)
+		f.records.add(records)
 	}
-	if len(f.records) > maxCollected {
-		f.finish(status.Errorf(status.Limit, "it would collect more than the limit of %d MiB; put large values ON_DEMAND", maxCollected>>20))
+	if !f.withinLimit(f.records) {
 		return
 	}
 	if f.parent >= 0 {
@@ -69,7 +68,7 @@ func (f *Fence) advance(box *inbox) {
 			f.send(f.parent)
 		}
 		var ok bool
-		if f.records, ok = f.take(box, f.parent); !ok {
+		if f.records, ok = f.take(box, f.parent); !ok || !f.withinLimit(f.records) {
 			return
 		}
 	}
@@ -79,12 +78,20 @@ func (f *Fence) advance(box *inbox) {
 	f.finish(nil)
 }
 
+// withinLimit fails the fence otherwise.
+func (f *Fence) withinLimit(records pile) bool {
+	if records.size > maxCollected {
+		f.finish(status.Errorf(status.Limit, "it would collect more than the limit of %d MiB; put large values ON_DEMAND", maxCollected>>20))
+	}
+	return records.size <= maxCollected
+}
+
 // take returns a rank's records, if all of them have come.
-func (f *Fence) take(box *inbox, rank int) ([]byte, bool) {
+func (f *Fence) take(box *inbox, rank int) (pile, bool) {
 	f.awaited = rank
 	m := box.from[rank]
 	if m.Fence == nil || m.GetMore() {
-		return nil, false
+		return pile{}, false
 	}
 	if m.GetCollect() != f.collect {
 		with, without := f.x.rank, rank
@@ -98,7 +105,7 @@ func (f *Fence) take(box *inbox, rank int) ([]byte, bool) {
 }
 
 func (f *Fence) send(rank int) {
-	for rest, more := f.records, true; more; {
+	for rest, more := f.records.joined(), true; more; {
 		part := rest[:min(len(rest), partSize)]
 		rest = rest[len(part):]
 		more = len(rest) > 0

@@ -48,7 +48,7 @@ type inbox struct {
 
 type message struct {
 	*wire.Fence
-	records []byte
+	records pile
 }
 
 // Fence is one barrier. It goes up a binomial tree of its ranks and comes down
@@ -122,12 +122,9 @@ func (x *Exchange) Deliver(from int, part *wire.Fence, records []byte) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	box := x.inbox(fenceID{part.GetSet(), part.GetNumber()})
-	if earlier := box.from[from].records; len(earlier) > maxCollected {
-		records = earlier // Its sender will have refused it.
-	} else if earlier != nil {
-		records = append(earlier, records...)
-	}
-	if box.from[from] = (message{part, records}); box.running != nil {
+	all := box.from[from].records
+	all.add(pileOf(records))
+	if box.from[from] = (message{part, all}); box.running != nil {
 		box.running.advance(box)
 	}
 }
@@ -173,7 +170,7 @@ func (f *Fence) Run(ctx context.Context) error {
 	defer x.mu.Unlock()
 	f.finish(context.Cause(ctx))
 	if f.err == nil {
-		f.err = x.learn(f.records, f.collect)
+		f.err = x.learn(f.records.joined(), f.collect)
 	}
 	if s := x.sets[f.Set]; f.err == nil {
 		if s.passed, s.announced = f.Number, f.version; f.collect {

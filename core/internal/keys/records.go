@@ -1,6 +1,7 @@
 package keys
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"iter"
@@ -32,6 +33,8 @@ const (
 
 var errMalformed = errors.New("a peer sent a malformed fence")
 
+func (r record) size() int { return recordHeader + len(r.key) + len(r.value) }
+
 func (r record) appendTo(b []byte) []byte {
 	var flags byte
 	if r.evicted {
@@ -45,6 +48,39 @@ func (r record) appendTo(b []byte) []byte {
 	b = binary.LittleEndian.AppendUint32(b, uint32(len(r.value)))
 	b = binary.LittleEndian.AppendUint64(b, r.version)
 	return append(append(b, r.key...), r.value...)
+}
+
+// pile is records in pieces, which are joined only once it is known that they are
+// within the limit. Past that it only counts.
+type pile struct {
+	pieces [][]byte
+	size   int
+}
+
+func (p *pile) add(more pile) {
+	if p.size += more.size; p.size > maxCollected {
+		p.pieces = nil
+	} else {
+		p.pieces = append(p.pieces, more.pieces...)
+	}
+}
+
+func pileOf(piece []byte) pile {
+	if len(piece) == 0 {
+		return pile{}
+	}
+	return pile{[][]byte{piece}, len(piece)}
+}
+
+// joined leaves one piece, so that a second call copies nothing.
+func (p *pile) joined() []byte {
+	if len(p.pieces) == 0 {
+		return nil
+	}
+	if len(p.pieces) > 1 {
+		p.pieces = [][]byte{bytes.Join(p.pieces, nil)}
+	}
+	return p.pieces[0]
 }
 
 // sizeOfRecord returns where the first record's key ends and where it ends, or 0 if b is cut short.

@@ -172,22 +172,37 @@ func (s *Store) get(ctx context.Context, request *wire.Get) (*wire.Entry, error)
 
 // changes lists, for a fence, the values committed after version collected, and
 // the keys replaced after version announced. It also returns the present version.
-func (s *Store) changes(collected, announced uint64, template record) (records []byte, version uint64) {
+func (s *Store) changes(collected, announced uint64, template record) (records pile, version uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for element := s.byAge.Back(); element != nil && len(records) <= maxCollected; element = element.Prev() {
-		it, r := element.Value.(*item), template
-		if it.version <= min(collected, announced) {
-			break
+	changed := func(yield func(record) bool) {
+		for element := s.byAge.Back(); element != nil; element = element.Prev() {
+			it, r := element.Value.(*item), template
+			if it.version <= min(collected, announced) {
+				return
+			}
+			if r.key, r.version = it.key, it.version; it.version > collected && !it.onDemand {
+				r.value = it.value
+			} else if r.evicted = true; !it.replaces || it.version <= announced {
+				continue
+			}
+			if !yield(r) {
+				return
+			}
 		}
-		if r.key, r.version = it.key, it.version; it.version > collected && !it.onDemand {
-			r.value = it.value
-		} else if r.evicted = true; !it.replaces || it.version <= announced {
-			continue
-		}
-		records = r.appendTo(records)
 	}
-	return records, s.version
+	size := 0
+	for r := range changed {
+		size += r.size()
+	}
+	if size > maxCollected {
+		return pile{size: size}, s.version
+	}
+	piece := make([]byte, 0, size)
+	for r := range changed {
+		piece = r.appendTo(piece)
+	}
+	return pileOf(piece), s.version
 }
 
 // bytesOf and stringOf spare large values a copy. Nothing writes to a message's bytes.
