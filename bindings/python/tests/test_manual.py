@@ -1,6 +1,7 @@
 """The manual's whole programs run, and its links lead somewhere.
 
 The pages of the integrations keep most of theirs in examples/, which their own tests run.
+test_manual_fragments.py and test_torch_manual.py run the Python that is less than a program.
 """
 
 import os

@@ -1,0 +1,81 @@
+"""The manual's fragments of Python run, given the names that they take for granted."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from libraries import require
+from manual import fragment, run
+from ranks import KILLED, die, until
+
+
+def test_the_reform_loop(job):
+    code = fragment("failures.md", "comm.reform(")
+
+    def member(comm):
+        def gradient(state):
+            if comm.rank == 2 and state == 15:
+                die()
+            return np.ones(1)
+
+        start = {"step": 0, "steps": 10, "state": 0, "in_step": True}
+        names = run(code, comm=comm, gradient=gradient, update=lambda a, b: a + b[0], **start)
+        names["comm"].barrier()
+        return names["step"], names["state"]
+
+    # Step 5 is the first without rank 2, but its loss may overtake the end of step 4.
+    first, second, lost = job.run(3, member)
+    assert (second, lost) == (first, KILLED)
+    assert first in [(10, 5 * 3 + 5 * 2), (10, 4 * 3 + 6 * 2)]
+
+
+def test_catching_a_broken_communicator(job):
+    code = fragment("python.md", "comm.reform(")
+
+    def member(comm):
+        if comm.rank == 1:
+            die()
+        return run(code, comm=comm, x=np.ones(1))["comm"].size
+
+    assert job.run(3, member) == [2, KILLED, 2]
+
+
+@pytest.fixture
+def boosting():
+    return require("boosting")
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_training_starts(client, boosting, library):
+    features, target = boosting.sample()
+    names = {"client": client, "lightgbm": boosting.lightgbm}
+    for suffix, rows in ("", slice(5000)), ("_valid", slice(5000, None)):
+        data = boosting.spread(client, features[rows], 1.0 * (target[rows] > 0))
+        names["X" + suffix], names["y" + suffix] = data
+    names = run(fragment(f"{library}.md", ".train("), **names)
+    model = names["result" if library == "xgboost" else "booster"]
+    predicted = getattr(boosting, library.upper()).predict(model, features)
+    assert np.mean((predicted > 0.5) == (target > 0)) > 0.85
+
+
+def test_training_goes_on_from_an_error(client, boosting):
+    from clusters import pids
+
+    workers = pids(client)
+    victim = max(workers)
+    pid = workers.pop(victim)
+    X, y = boosting.spread(client, *boosting.sample(), recipe=False)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: victim not in client.nthreads(), "the scheduler to notice")
+    names = run(
+        fragment("training.md", "TrainingError"),
+        client=client,
+        params={"max_depth": 2},
+        X=X,
+        y=y,
+        load_again=lambda: boosting.spread(client, *boosting.sample(), over=sorted(workers)),
+    )
+    assert names["X"] is not X
+    assert names["result"]["booster"].num_boosted_rounds() == 300
