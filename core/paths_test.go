@@ -213,6 +213,31 @@ func TestMemoryThatCUDAIPCCannotMapIsStaged(t *testing.T) {
 	}
 }
 
+// sendBothKinds is a child's.
+func sendBothKinds(c *core.Comm) error {
+	message := pattern(large, 1)
+	device := cudatest.Device(c.Rank()).Upload(message)
+	fromHost, err := c.Start(ctx, core.Send(message, 0, 0))
+	if err != nil {
+		return err
+	}
+	_, err = c.Do(ctx, core.Send(device, 0, 1))
+	return errors.Join(err, wait(fromHost))
+}
+
+func TestHostPiecesDoNotCostALaneItsCUDAIPC(t *testing.T) {
+	gpu := needsCUDAIPC(t)
+	cudatest.NeedsStandIn(t)
+	m, want := startMixedJob(t, 2, "ucx", patience), pattern(large, 1)
+	before, host, device := m.copies(t), make([]byte, large), upload(t, gpu, make([]byte, large))
+	requests := []core.Request{begin(t, m.job[0], core.Recv(host, 1, 0)), begin(t, m.job[0], core.Recv(device, 1, 1))}
+	require.False(t, requests[1].Ready(time.Millisecond)) // A message that comes early goes to host memory.
+	m.child.run(t, "send-both-kinds")
+	waitAll(t, requests...)
+	require.True(t, bytes.Equal(host, want) && gpu.Equal(device, want))
+	require.Equal(t, [2]int{before[0] + large, before[1]}, m.copies(t))
+}
+
 // sendWithoutPeerAccess is for two children, since UCX would remember it of this process.
 func sendWithoutPeerAccess(c *core.Comm) error {
 	cudatest.Throw("no_peer_access")

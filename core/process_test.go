@@ -54,6 +54,8 @@ func obey(comm **core.Comm, command string) (err error) {
 		return sendFrom(c, (*cudatest.GPU).AllocPooled)
 	case "send-managed":
 		return sendFrom(c, (*cudatest.GPU).AllocManaged)
+	case "send-both-kinds":
+		return sendBothKinds(c)
 	case "send-without-peer-access":
 		return sendWithoutPeerAccess(c)
 	case "count-copies":

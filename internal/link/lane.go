@@ -36,9 +36,9 @@ type Piece struct {
 
 // Move is a lane's own record of a piece that has started.
 type Move struct {
-	Handle   uintptr
-	Status   int32
-	OnDevice bool
+	Handle           uintptr
+	Status           int32
+	OnDevice, OnHost bool
 }
 
 // Reach says whom a transport that listens for itself has to reach.

@@ -12,14 +12,14 @@ import (
 // lane moves pieces of messages from buffer to buffer.
 type lane struct {
 	channel
-	devices      bool
-	devicePieces int // under way
+	devices                  bool
+	devicePieces, hostPieces int // under way
 }
 
 // Within a host, cuda_ipc moves a piece in a few events. Where it cannot, as between
 // GPUs without peer access, UCX goes through the host with an event for every 8 KiB.
 // On an H100 that moved 0.08 GB/s, far less than staging does, and UCX does not
-// tell which it will do.
+// tell which it will do. Host pieces take any number, so none count beside one of those.
 const mostEvents = 48
 
 var errNoIPC = errors.New("UCX cannot use cuda_ipc for this memory")
@@ -45,12 +45,12 @@ func (l *lane) Start(piece link.Piece) link.Move {
 	} else {
 		request = l.recv(piece.Data, piece.Number)
 	}
-	if piece.Device != 0 {
-		if l.devicePieces++; l.devicePieces == 1 {
-			l.events = 0
-		}
+	if piece.Device == 0 {
+		l.hostPieces++
+	} else if l.devicePieces++; l.devicePieces == 1 {
+		l.events = 0
 	}
-	return link.Move{Handle: uintptr(request.handle), Status: int32(request.status), OnDevice: piece.Device != 0}
+	return link.Move{Handle: uintptr(request.handle), Status: int32(request.status), OnDevice: piece.Device != 0, OnHost: piece.Device == 0}
 }
 
 func (l *lane) Done(move *link.Move) bool {
@@ -58,6 +58,8 @@ func (l *lane) Done(move *link.Move) bool {
 	done := l.done(&request)
 	if move.Status = int32(request.status); done && move.OnDevice {
 		move.OnDevice, l.devicePieces, l.events = false, l.devicePieces-1, 0
+	} else if done && move.OnHost {
+		move.OnHost, l.hostPieces, l.events = false, l.hostPieces-1, 0
 	}
 	return done
 }
@@ -65,7 +67,7 @@ func (l *lane) Done(move *link.Move) bool {
 func (l *lane) Progress() bool { return l.progress() }
 
 func (l *lane) Err() error {
-	if l.usable() && l.context.local && l.devicePieces > 0 && l.events > mostEvents {
+	if l.usable() && l.context.local && l.devicePieces > 0 && l.hostPieces == 0 && l.events > mostEvents {
 		l.fail(errNoIPC)
 	}
 	return l.err
