@@ -222,6 +222,31 @@ func TestAFullDeviceStillReceives(t *testing.T) {
 	})
 }
 
+func TestCallsThatFailAfterTheirSurveyGiveBackWhatTheyBorrow(t *testing.T) {
+	needsDevice(t)
+	cudatest.NeedsStandIn(t)
+	j := startJob(t, 3, over("shm")) // A lane that is cut keeps its landing places.
+	const size = 3 << 20
+	gpu := cudatest.NewContext()
+	buffers := [][]byte{upload(t, gpu, make([]byte, size)), upload(t, gpu, make([]byte, size)), make([]byte, size)}
+	context, err := cuda.Of(buffers[0])
+	require.NoError(t, err)
+	call := func(rank int) core.Request {
+		return begin(t, j[rank], core.ReduceScatter(buffers[rank], buffers[rank], size/3, core.Int8, core.Sum))
+	}
+	waitAll(t, call(0), call(1), call(2))
+	// Rank 2 gets through the survey, but its new context has no scratch space to use again.
+	buffers[2] = upload(t, cudatest.NewContext(), buffers[2])
+	cudatest.Set(t, "no_device_memory")
+	unfinished := []core.Request{call(0), call(1)}
+	require.False(t, unfinished[0].Ready(time.Millisecond) || unfinished[1].Ready(time.Millisecond))
+	requireError(t, wait(call(2)), core.ErrLimit, -1, "device memory")
+	for _, request := range unfinished {
+		requireError(t, wait(request), core.ErrAborted, 2, "device memory")
+	}
+	require.Zero(t, context.Lent())
+}
+
 func TestCallsGiveBackWhatTheyBorrowOnTheDevice(t *testing.T) {
 	needsDevice(t)
 	eachTransport(t, 3, func(t *testing.T, j job) {
