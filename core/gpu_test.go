@@ -222,7 +222,7 @@ func TestAFullDeviceStillReceives(t *testing.T) {
 	})
 }
 
-func TestCallsThatFailAfterTheirSurveyGiveBackWhatTheyBorrow(t *testing.T) {
+func TestCallsThatFailAfterTheirVoteGiveBackWhatTheyBorrow(t *testing.T) {
 	needsDevice(t)
 	cudatest.NeedsStandIn(t)
 	j := startJob(t, 3, over("shm")) // A lane that is cut keeps its landing places.
@@ -235,7 +235,7 @@ func TestCallsThatFailAfterTheirSurveyGiveBackWhatTheyBorrow(t *testing.T) {
 		return begin(t, j[rank], core.ReduceScatter(buffers[rank], buffers[rank], size/3, core.Int8, core.Sum))
 	}
 	waitAll(t, call(0), call(1), call(2))
-	// Rank 2 gets through the survey, but its new context has no scratch space to use again.
+	// Rank 2 gets through the vote, but its new context has no scratch space to use again.
 	buffers[2] = upload(t, cudatest.NewContext(), buffers[2])
 	cudatest.Set(t, "no_device_memory")
 	unfinished := []core.Request{call(0), call(1)}

@@ -37,7 +37,7 @@ func (s *stepper) next(comm *core.Comm) error {
 	}
 	kind, count := stepKinds[random.IntN(len(stepKinds))], random.IntN(1<<scale+1)
 	if variant.Memory != "" && random.IntN(16) == 0 {
-		// From 512 KiB a block, a collective opens with a survey, and its segments take lanes.
+		// From 512 KiB a block, a collective opens with a vote, and its segments take lanes.
 		if count = 1<<16 + random.IntN(1<<13); strings.HasPrefix(kind, "allreduce") {
 			count *= comm.Size()
 		}

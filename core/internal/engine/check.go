@@ -107,7 +107,7 @@ type planned struct {
 	signature       signature
 	kernel          reduce.Kernel
 	plan            schedule.Plan
-	survey          *survey // if not nil, the plan is made anew in each call
+	vote            *vote // if not nil, the plan is made anew in each call
 }
 
 func (p *planned) repeats(g *Group, c *Call, inPlace bool) bool {
@@ -162,9 +162,9 @@ func (p *planned) replan(g *Group, c *Call, inPlace bool) error {
 		Collective: c.Collective, Count: c.Count, Type: c.Type, Op: c.Op, Peer: c.Peer,
 		Counts: append(p.call.Counts[:0], c.Counts...), RecvCounts: append(p.call.RecvCounts[:0], c.RecvCounts...),
 	}
-	if p.survey = nil; call.Surveys() {
+	if p.vote = nil; call.Votes() {
 		call.Counts = p.call.Counts // The caller may reuse its own.
-		p.survey = &survey{call: call, kernel: p.kernel}
+		p.vote = &vote{call: call, kernel: p.kernel}
 	} else {
 		p.plan.Build(&call)
 	}

@@ -44,8 +44,8 @@ func (e *Engine) advance(op *Op) {
 	if g.current != op.result.Number {
 		g.current = op.result.Number
 		g.history[g.current%historySize] = op.signature
-		if op.survey != nil {
-			op.beginSurvey()
+		if op.vote != nil {
+			op.beginVote()
 		}
 		e.provideScratch(op)
 		if len(e.hoarders) > 0 || len(g.watchers) > 0 {
@@ -54,8 +54,8 @@ func (e *Engine) advance(op *Op) {
 	}
 	for steps := op.plan.Steps; !op.done; {
 		if op.copied == 0 {
-			if e.endRound(op); op.step == len(steps) && op.surveying {
-				op.endSurvey()
+			if e.endRound(op); op.step == len(steps) && op.voting {
+				op.endVote()
 				e.provideScratch(op)
 				steps = op.plan.Steps
 				continue

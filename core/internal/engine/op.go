@@ -39,7 +39,7 @@ type use struct {
 	begun      bool // some of its bytes have moved
 	prodded    bool // the ranks that it waits for have been told so
 	noWait     bool
-	surveying  bool
+	voting     bool
 	gated      bool // it waits for a CUDA stream, or behind a call that does
 
 	peer, tag     int // peer is a rank of the epoch, or Any
@@ -101,8 +101,8 @@ func (op *Op) watch() {
 }
 
 func (e *Engine) finish(op *Op, err *status.Error) {
-	if op.surveying {
-		op.leaveSurvey()
+	if op.voting {
+		op.leaveVote()
 	}
 	op.done, op.err = true, err
 	op.input, op.output = nil, nil

@@ -61,9 +61,9 @@ func (c *Call) Extents() (send, recv int) {
 	}
 }
 
-// Surveys reports whether the ranks must first find out if any of them has passed
+// Votes reports whether the ranks must first find out if any of them has passed
 // device memory. It is the same on every rank, which rules out Alltoallv.
-func (c *Call) Surveys() bool {
+func (c *Call) Votes() bool {
 	l, count := c.Layout, c.Count
 	if l.devices == nil || l.size == 1 {
 		return false
@@ -71,10 +71,10 @@ func (c *Call) Surveys() bool {
 	if c.Collective.Varying() {
 		count = slices.Max(c.Counts)
 	}
-	large := count*c.ElemSize >= surveyedBlock
+	large := count*c.ElemSize >= votedBlock
 	switch c.Collective {
 	case data.Allreduce:
-		return count*c.ElemSize/l.size >= surveyedBlock
+		return count*c.ElemSize/l.size >= votedBlock
 	case data.Allgather, data.Allgatherv, data.Alltoall:
 		return large
 	case data.Broadcast, data.Reduce, data.ReduceScatter, data.ReduceScatterv:
@@ -84,7 +84,7 @@ func (c *Call) Surveys() bool {
 	}
 }
 
-// OnDevice returns the call to plan once a survey has found device memory.
+// OnDevice returns the call to plan once a vote has found device memory.
 func (c Call) OnDevice() Call {
 	c.Layout = c.Layout.devices
 	return c

@@ -136,7 +136,7 @@ func TestSmallJobsAtEveryThreshold(t *testing.T) {
 	})
 }
 
-func TestRanksAgreeOnWhetherToSurvey(t *testing.T) {
+func TestRanksAgreeOnWhetherToVote(t *testing.T) {
 	eachCollective(t, func(t *testing.T, c data.Collective) {
 		rapid.Check(t, func(t *rapid.T) {
 			s := drawScenario(t, c)
@@ -145,8 +145,8 @@ func TestRanksAgreeOnWhetherToSurvey(t *testing.T) {
 			first := s.call(plain.WithDevices(), 0, false)
 			for rank := range s.Hosts {
 				with, without := s.call(first.Layout, rank, rank%2 == 1), s.call(plain, rank, false)
-				require.Equal(t, first.Surveys(), with.Surveys(), "rank %d", rank)
-				require.False(t, without.Surveys())
+				require.Equal(t, first.Votes(), with.Votes(), "rank %d", rank)
+				require.False(t, without.Votes())
 			}
 		})
 	})

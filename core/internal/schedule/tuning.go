@@ -13,7 +13,7 @@ const (
 	// above Eager can go from device to device.
 	deviceSegment = 4 << 20
 	// The smallest block for which it pays to ask whether a call has device memory.
-	surveyedBlock = 512 << 10
+	votedBlock = 512 << 10
 	// Segments grow once a plan would pass about this many messages.
 	maxMessages = 8192
 

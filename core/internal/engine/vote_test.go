@@ -9,7 +9,7 @@ import (
 	"gocomm/internal/data"
 )
 
-func TestASurveyChangesTheSegmentsOnlyIfItFindsDeviceMemory(t *testing.T) {
+func TestAVoteChangesTheSegmentsOnlyIfItFindsDeviceMemory(t *testing.T) {
 	const size = 16 << 20
 	plain, buffer := schedule.NewLayout([]uint64{1, 1}, false), make([]byte, size)
 	op := &Op{use: use{group: &Group{size: 2, layout: plain.WithDevices()}}}
@@ -23,9 +23,9 @@ func TestASurveyChangesTheSegmentsOnlyIfItFindsDeviceMemory(t *testing.T) {
 		require.NoError(t, op.prepare(&Call{
 			Kind: Collective, Collective: data.Allreduce, Type: data.Int8, Op: data.Sum, Count: size, Input: buffer, Output: buffer,
 		}))
-		op.beginSurvey()
+		op.beginVote()
 		op.kernel(address(op.output), address(op.input), address([]byte{c.theirs}), 1)
-		op.endSurvey()
+		op.endVote()
 		require.Equal(t, c.segment, op.plan.Steps[0].Size)
 		require.True(t, len(op.input) == size && len(op.output) == size && op.device == c.ours)
 	}
