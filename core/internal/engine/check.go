@@ -164,7 +164,7 @@ func (p *planned) replan(g *Group, c *Call, inPlace bool) error {
 	}
 	if p.vote = nil; call.Votes() {
 		call.Counts = p.call.Counts // The caller may reuse its own.
-		p.vote = &vote{call: call, kernel: p.kernel}
+		p.vote = &vote{call: call}
 	} else {
 		p.plan.Build(&call)
 	}

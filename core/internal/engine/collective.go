@@ -54,12 +54,13 @@ func (e *Engine) advance(op *Op) {
 	}
 	for steps := op.plan.Steps; !op.done; {
 		if op.copied == 0 {
-			if e.endRound(op); op.step == len(steps) && op.voting {
-				op.endVote()
-				e.provideScratch(op)
-				steps = op.plan.Steps
-				continue
-			} else if op.step == len(steps) {
+			if e.endRound(op); op.step == len(steps) {
+				if op.voting {
+					op.endVote()
+					e.provideScratch(op)
+					steps = op.plan.Steps
+					continue
+				}
 				g.passed = g.current
 				e.dequeue(op)
 				e.finish(op, nil)

@@ -15,7 +15,6 @@ import (
 // vote is what a collective needs to be planned after its vote.
 type vote struct {
 	call   schedule.Call
-	kernel reduce.Kernel
 	answer [1]byte
 
 	// The call's own, while the answer stands in for its buffers.
@@ -39,7 +38,7 @@ func (op *Op) leaveVote() {
 	v := op.vote
 	op.input, op.output, op.device = v.input, v.output, v.device
 	v.input, v.output, v.device = nil, nil, nil
-	op.voting, op.kernel = false, v.kernel
+	op.voting, op.kernel = false, reduce.For(op.call.Type, op.call.Op)
 }
 
 // endVote plans the collective itself.

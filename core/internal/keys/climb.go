@@ -60,7 +60,7 @@ func (f *Fence) advance(box *inbox) {
 		}
 		f.records.add(records)
 	}
-	if !f.withinLimit(f.records) {
+	if !f.withinLimit() {
 		return
 	}
 	if f.parent >= 0 {
@@ -68,7 +68,7 @@ func (f *Fence) advance(box *inbox) {
 			f.send(f.parent)
 		}
 		var ok bool
-		if f.records, ok = f.take(box, f.parent); !ok || !f.withinLimit(f.records) {
+		if f.records, ok = f.take(box, f.parent); !ok || !f.withinLimit() {
 			return
 		}
 	}
@@ -79,11 +79,12 @@ func (f *Fence) advance(box *inbox) {
 }
 
 // withinLimit fails the fence otherwise.
-func (f *Fence) withinLimit(records pile) bool {
-	if records.size > maxCollected {
+func (f *Fence) withinLimit() bool {
+	if f.records.size > maxCollected {
 		f.finish(status.Errorf(status.Limit, "it would collect more than the limit of %d MiB; put large values ON_DEMAND", maxCollected>>20))
+		return false
 	}
-	return records.size <= maxCollected
+	return true
 }
 
 // take returns a rank's records, if all of them have come.
