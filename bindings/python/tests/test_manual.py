@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from libraries import require
+from manual import fragment
 from ranks import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,8 +46,7 @@ def test_a_python_program_runs(program):
 
 def test_the_dask_program_runs():
     require("distributed")
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/dask.md").read_text(), re.DOTALL)
-    Path("program.py").write_text(program[1])
+    Path("program.py").write_text(fragment("dask.md", "import"))
     done = command(sys.executable, "program.py", timeout=170)
     assert done.returncode == 0, done.stdout
 

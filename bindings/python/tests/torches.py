@@ -23,21 +23,30 @@ def import_once():
     multiprocessing.set_forkserver_preload(modules)
 
 
+def spawn(job, size, function, **variables):
+    """Start function(rank) in the environment that a launcher would give."""
+    variables.update(GOCOMM_ADDRESS=job.meet(size)["address"], GOCOMM_TRANSPORTS=job.transport)
+
+    def member(rank):
+        os.environ.update(variables, GOCOMM_RANK=str(rank))
+        return function(rank)
+
+    return [job.spawn(lambda rank=rank: member(rank)) for rank in range(size)]
+
+
 def start(job, size, function, backend="gocomm", **variables):
     """Start function(rank) inside a default process group, which then ends well."""
-    variables.update(GOCOMM_ADDRESS=job.meet(size)["address"], GOCOMM_TRANSPORTS=job.transport)
 
     def member(rank):
         import gocomm.torch  # noqa: F401
 
-        os.environ.update(variables, GOCOMM_RANK=str(rank))
         torch.distributed.init_process_group(backend, init_method="gocomm://", timeout=TIMEOUT)
         result = function(rank)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
         return result
 
-    return [job.spawn(lambda rank=rank: member(rank)) for rank in range(size)]
+    return spawn(job, size, member, **variables)
 
 
 def run(job, size, function, **options):

@@ -1,0 +1,182 @@
+package core_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"gocomm/core"
+	"gocomm/internal/cuda"
+	"gocomm/internal/cuda/cudatest"
+	"gocomm/internal/variant"
+)
+
+// These tests are about which device data takes cuda_ipc, and which is staged instead.
+
+// segmentedBlock is a whole segment of device memory and a part of one.
+const segmentedBlock = 5<<20 + 12
+
+// runSegmented makes and checks each call whose segments depend on the kind of memory.
+func runSegmented(c *core.Comm) error {
+	random := rand.New(rand.NewPCG(4, 4))
+	for i, name := range []string{"allreduce", "broadcast", "reduce", "allgather", "allgatherv", "reduce_scatter", "reduce_scatterv", "alltoall"} {
+		s := shape{name: name, size: c.Size(), root: i % c.Size(), dtype: core.Float32, op: core.Avg}
+		s.count = func(_, to int) int {
+			switch {
+			case name == "allreduce":
+				return segmentedBlock / 4 * s.size
+			case name != s.family():
+				return segmentedBlock / 4 >> (4 * (to % 2))
+			}
+			return segmentedBlock / 4
+		}
+		var inputs [][]byte
+		for rank := range s.size {
+			inputs = append(inputs, s.input(random, s.inputSize(rank)))
+		}
+		if err := s.run(c, rand.New(rand.NewPCG(uint64(i), uint64(c.Rank()))), inputs); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+func TestLargeCollectivesGoFromDeviceToDevice(t *testing.T) {
+	if variant.Memory == "" {
+		t.Skip("make test-device runs this")
+	}
+	for _, size := range []int{2, 3} {
+		m := startMixedJob(t, size, variant.Transport(), patience)
+		m.child.tell("segmented")
+		m.all(t, runSegmented)
+		require.Equal(t, "<nil>", m.child.answer())
+	}
+	if variant.Module != "cuda_ipc" || cudatest.Real() {
+		return
+	}
+	m := startMixedJob(t, 2, variant.Transport(), patience)
+	before, call := m.copies(t), largeCall(m.job[0], "allreduce")
+	m.child.tell("large-allreduce")
+	require.NoError(t, do(m.job[0], call))
+	require.Equal(t, "<nil>", m.child.answer())
+	// Each rank sends half of its 4 MiB to be reduced, and then the half that it has reduced.
+	require.Equal(t, [2]int{before[0] + 8<<20, before[1]}, m.copies(t))
+}
+
+// sendFrom is a child's.
+func sendFrom(c *core.Comm, alloc func(*cudatest.GPU, int) []byte) error {
+	gpu := cudatest.Device(c.Rank())
+	message := alloc(gpu, large)
+	gpu.Copy(message, pattern(large, 1))
+	_, err := c.Do(ctx, core.Send(message, 0, 0))
+	return err
+}
+
+func needsCUDAIPC(t *testing.T) *cudatest.GPU {
+	if variant.Module != "cuda_ipc" {
+		t.Skip("it is about cuda_ipc")
+	}
+	return needsDevice(t)
+}
+
+func TestMemoryThatCUDAIPCCannotMapIsStaged(t *testing.T) {
+	gpu := needsCUDAIPC(t)
+	// copied counts what UCX has taken through the host, which it does a hundred times as slowly.
+	copied := func() int {
+		if cudatest.Real() {
+			return 0
+		}
+		return cudatest.Count("cuda_copy")
+	}
+	m, got := startMixedJob(t, 3, variant.Transport(), patience), upload(t, gpu, make([]byte, large))
+	local := upload(t, gpu, pattern(large, 1))
+	context, err := cuda.Of(got)
+	require.NoError(t, err)
+	for name, c := range map[string]struct {
+		source int
+		send   func()
+	}{
+		"one process": {1, func() { waitAll(t, begin(t, m.job[1], core.Send(local, 0, 0))) }},
+		"pooled":      {2, func() { m.child.run(t, "send-pooled") }},
+		"managed":     {2, func() { m.child.run(t, "send-managed") }},
+	} {
+		gpu.Copy(got, pattern(large, 2))
+		before, lent, request := copied(), context.Lent(), begin(t, m.job[0], core.Recv(got, c.source, 0))
+		require.False(t, request.Ready(time.Millisecond)) // A message that comes early goes to host memory.
+		c.send()
+		waitAll(t, request)
+		require.True(t, gpu.Equal(got, pattern(large, 1)), name)
+		require.Equal(t, before, copied(), name)
+		require.Equal(t, lent, context.Lent(), "%s: device memory was set aside", name)
+	}
+}
+
+// sendBothKinds is a child's.
+func sendBothKinds(c *core.Comm) error {
+	message := pattern(large, 1)
+	device := cudatest.Device(c.Rank()).Upload(message)
+	fromHost, err := c.Start(ctx, core.Send(message, 0, 0))
+	if err != nil {
+		return err
+	}
+	_, err = c.Do(ctx, core.Send(device, 0, 1))
+	return errors.Join(err, wait(fromHost))
+}
+
+func TestHostPiecesDoNotCostALaneItsCUDAIPC(t *testing.T) {
+	gpu := needsCUDAIPC(t)
+	cudatest.NeedsStandIn(t)
+	m, want := startMixedJob(t, 2, "ucx", patience), pattern(large, 1)
+	before, host, device := m.copies(t), make([]byte, large), upload(t, gpu, make([]byte, large))
+	requests := []core.Request{begin(t, m.job[0], core.Recv(host, 1, 0)), begin(t, m.job[0], core.Recv(device, 1, 1))}
+	require.False(t, requests[1].Ready(time.Millisecond)) // A message that comes early goes to host memory.
+	m.child.run(t, "send-both-kinds")
+	waitAll(t, requests...)
+	require.True(t, bytes.Equal(host, want) && gpu.Equal(device, want))
+	require.Equal(t, [2]int{before[0] + large, before[1]}, m.copies(t))
+}
+
+// sendWithoutPeerAccess is for two children, since UCX would remember it of this process.
+func sendWithoutPeerAccess(c *core.Comm) error {
+	cudatest.Throw("no_peer_access")
+	message := pattern(large, 1)
+	if c.Rank() == 0 {
+		return errors.Join(do(c, core.Barrier()), do(c, core.Send(message, 1, 0)))
+	}
+	got := make([]byte, large)
+	request, err := variant.Begin(ctx, c, core.Recv(got, 0, 0))
+	if err != nil {
+		return err
+	}
+	request.Ready(time.Millisecond) // A message that comes early goes to host memory.
+	if err = errors.Join(do(c, core.Barrier()), wait(request)); err == nil && !bytes.Equal(got, message) {
+		return errors.New("wrong bytes")
+	}
+	return err
+}
+
+func TestGPUsWithoutPeerAccessTurnToStaging(t *testing.T) {
+	needsCUDAIPC(t)
+	cudatest.NeedsStandIn(t)
+	ticket, path := startRendezvous(t, 2).Ticket(), "GOCOMM_TRANSPORTS="+variant.Transport()
+	children := []*child{startChild(t, ticket, 0, path), startChild(t, ticket, 1, path)}
+	for _, c := range children {
+		require.Equal(t, "<nil>", c.answer())
+		c.tell("send-without-peer-access")
+	}
+	for _, c := range children {
+		require.Equal(t, "<nil>", c.answer())
+	}
+	for _, c := range children {
+		ipc, copied := c.copies(t)
+		require.Zero(t, ipc)
+		require.Less(t, copied, large/8)
+	}
+	_, copied := children[0].copies(t)
+	require.Positive(t, copied, "UCX was never tried")
+}
