@@ -6,6 +6,7 @@ import (
 	"context"
 	"slices"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
@@ -54,9 +55,10 @@ func await(t *testing.T, started ...*call) {
 	}
 }
 
-// pair makes a job of two ranks in this process.
+// pair makes a job of two ranks in this process. It sends no heartbeat within a test,
+// since those allocate, and testing.AllocsPerRun counts every goroutine.
 func pair(t *testing.T, transport string) (comms [2]uint64) {
-	config := core.Config{Size: 2, Interface: "lo", Transports: transport, Env: []string{}}
+	config := core.Config{Size: 2, Interface: "lo", Transports: transport, FailureTimeout: 24 * time.Hour, Env: []string{}}
 	rendezvous, err := core.StartRendezvous(config)
 	require.NoError(t, err)
 	t.Cleanup(rendezvous.Stop)

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -254,49 +253,4 @@ func TestPendingCallsAreLimited(t *testing.T) {
 		start(t, j[0], core.Recv(nil, 0, 0).Within(-1)) // None may make room by timing out.
 	}
 	requireError(t, do(j[0], core.Barrier()), core.ErrLimit, -1, fmt.Sprint(engine.MaxPending))
-}
-
-func TestTheSteadyDataPathAllocatesNothing(t *testing.T) {
-	if variant.Memory != "" {
-		t.Skip("a call with device memory allocates")
-	}
-	eachTransport(t, 2, func(t *testing.T, j job) {
-		if strings.HasSuffix(t.Name(), overTLS) {
-			t.Skip("crypto/tls allocates for each record that it reads")
-		}
-		require.NoError(t, j[1].Put("key", []byte("value"), 0))
-		require.NoError(t, j[1].Commit())
-		buffers := [][]byte{make([]byte, 2<<20), make([]byte, 2<<20)}
-		// One thread drives both ranks, so every allocation is counted, and no call waits long.
-		exchange := func(calls ...core.Call) {
-			var requests [2]core.Request
-			for rank, call := range calls {
-				requests[rank], _ = j[rank].Start(ctx, call)
-			}
-			for ended := false; !ended; {
-				first := requests[0].Ready(0)
-				ended = requests[1].Ready(0) && first
-			}
-			if wait(requests[0]) != nil || wait(requests[1]) != nil {
-				t.Fail()
-			}
-		}
-		round := func() {
-			for _, size := range [...]int{8, 64 << 10, 2 << 20} {
-				a, b := buffers[0][:size], buffers[1][:size]
-				exchange(core.Send(a, 1, 0), core.Recv(b, 0, 0))
-				exchange(core.Allreduce(a, a, size/4, core.Float32, core.Sum), core.Allreduce(b, b, size/4, core.Float32, core.Sum))
-			}
-			if do(j[0], core.Send(buffers[0][:8], 1, 0)) != nil || do(j[1], core.Recv(buffers[1], 0, 0)) != nil {
-				t.Fail()
-			}
-			if value, _ := j[0].Get(ctx, 1, "key", 0); value != "value" {
-				t.Fail()
-			}
-		}
-		for range 10 {
-			round()
-		}
-		require.Zero(t, testing.AllocsPerRun(100, round))
-	})
 }

@@ -63,7 +63,7 @@ DEVICE_VARIANTS := staged cuda-ipc cuda-copy mixed
 
 # $(call tests_in,FILES)
 tests_in = $(shell sed -n 's/^func \(Test[A-Za-z0-9]*\).*/\1/p' $(1) | paste -sd '|' -)
-CORE_SUITE = $(call tests_in,$(patsubst %,core/%_test.go,messages collectives mismatch failure parts paths ipc gpu))
+CORE_SUITE = $(call tests_in,$(patsubst %,core/%_test.go,messages allocation collectives mismatch failure parts paths ipc gpu))
 # The first moves no data. The second takes 4 GiB, and twice that with mirrors.
 NOT_VARIED := TestPendingCallsAreLimited|TestACountAboveTwoToThe31
 SYSTEM_SUITE := TestChaos|TestBlockedRanks|TestPastTheBudget

@@ -222,8 +222,11 @@ func (c *conn) Skip(n int) {
 // would retry for a quarter of an hour. TCP_USER_TIMEOUT will not do: it also ends
 // a link whose receiver is only slow to read.
 func (c *conn) Check() {
-	info, err := unix.GetsockoptTCPInfo(c.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil || c.err != nil || max(info.Retransmits, info.Probes) < 3 {
+	var info unix.TCPInfo // unix.GetsockoptTCPInfo would allocate it.
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(c.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 || c.err != nil || max(info.Retransmits, info.Probes) < 3 {
 		return
 	}
 	if silence := time.Duration(info.Last_ack_recv) * time.Millisecond; silence > c.patience {

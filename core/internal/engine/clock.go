@@ -60,11 +60,13 @@ func (e *Engine) ring(now time.Duration) {
 	// A rank that was frozen must see what came meanwhile. And one that other traffic
 	// keeps from ever being idle must still take in what a peer is stuck on.
 	e.drain()
-	for _, op := range e.pending.snapshot() {
+	e.toAttend = e.pending.appendTo(e.toAttend[:0])
+	for _, op := range e.toAttend {
 		if !op.done && now >= op.alarm {
 			e.attend(op, now)
 		}
 	}
+	clear(e.toAttend)
 	e.anyAlarm(now)
 }
 

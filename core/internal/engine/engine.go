@@ -85,7 +85,10 @@ type Engine struct {
 	faults   []Fault
 	anyGone  bool
 
-	header link.Header // of the frame being sent, which would otherwise be allocated
+	// These would otherwise be allocated.
+	header   link.Header // of the frame being sent
+	toAttend []*Op
+	toProd   []int
 
 	clock
 	waiting

@@ -78,7 +78,8 @@ func (e *Engine) prod(op *Op) {
 	if op.kind == Collective {
 		h = op.signature.header(frameWaiting, op.group.id, op.result.Number)
 	}
-	for _, rank := range op.awaited() {
+	e.toProd = op.awaitedIn(e.toProd)
+	for _, rank := range e.toProd {
 		if p := e.peers[rank]; !slices.Contains(p.signals, h) {
 			e.signal(p, h)
 		}

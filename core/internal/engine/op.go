@@ -151,9 +151,13 @@ func (op *Op) String() string {
 }
 
 // awaited lists the ranks that the operation needs next.
-func (op *Op) awaited() (ranks []int) {
+func (op *Op) awaited() []int { return op.awaitedIn(nil) }
+
+// awaitedIn is awaited in memory that the caller gives.
+func (op *Op) awaitedIn(room []int) []int {
+	ranks := room[:0]
 	if op.posted && op.peer != Any {
-		return []int{op.peer}
+		return append(ranks, op.peer)
 	}
 	for _, t := range op.moving {
 		if t.op != nil {
@@ -200,8 +204,9 @@ func (l *opList) remove(op *Op) {
 }
 
 // snapshot is for loops that end operations, since one's end can be another's.
-func (l *opList) snapshot() []*Op {
-	ops := make([]*Op, 0, l.count)
+func (l *opList) snapshot() []*Op { return l.appendTo(make([]*Op, 0, l.count)) }
+
+func (l *opList) appendTo(ops []*Op) []*Op {
 	for op := l.first; op != nil; op = op.next {
 		ops = append(ops, op)
 	}

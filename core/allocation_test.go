@@ -1,0 +1,82 @@
+package core_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"gocomm/core"
+	"gocomm/internal/variant"
+)
+
+// requireNoAllocations repeats a round over each transport. testing.AllocsPerRun counts
+// every goroutine, so nothing may allocate as time passes, or the result would depend
+// on the machine's speed. Heartbeats do, and are put off beyond the test.
+func requireNoAllocations(t *testing.T, prepare func(t *testing.T, j job) (round func())) {
+	if variant.Memory != "" {
+		t.Skip("a call with device memory allocates")
+	}
+	for _, transport := range transports {
+		t.Run(transport, func(t *testing.T) {
+			if transport == overTLS {
+				t.Skip("crypto/tls allocates for each record that it reads")
+			}
+			round := prepare(t, startJob(t, 2, over(transport), func(c *core.Config) { c.FailureTimeout = 24 * time.Hour }))
+			for range 10 {
+				round()
+			}
+			require.Zero(t, testing.AllocsPerRun(100, round))
+		})
+	}
+}
+
+// exchange runs a call on each of two ranks, the second one late. One thread drives
+// both, since starting another would allocate.
+func exchange(t *testing.T, j job, late time.Duration, first, second core.Call) {
+	early := start(t, j[0], first)
+	if late > 0 && early.Ready(late) {
+		t.Fatal("a call ended without its partner")
+	}
+	partner := start(t, j[1], second)
+	for ended := false; !ended; {
+		ready := early.Ready(0)
+		ended = partner.Ready(0) && ready
+	}
+	require.NoError(t, wait(early))
+	require.NoError(t, wait(partner))
+}
+
+func sumInPlace(values []byte) core.Call {
+	return core.Allreduce(values, values, len(values)/4, core.Float32, core.Sum)
+}
+
+func TestTheSteadyDataPathAllocatesNothing(t *testing.T) {
+	requireNoAllocations(t, func(t *testing.T, j job) func() {
+		require.NoError(t, j[1].Put("key", []byte("value"), 0))
+		require.NoError(t, j[1].Commit())
+		a, b := make([]byte, 2<<20), make([]byte, 2<<20)
+		return func() {
+			for _, size := range [...]int{8, 64 << 10, 2 << 20} {
+				exchange(t, j, 0, core.Send(a[:size], 1, 0), core.Recv(b[:size], 0, 0))
+				exchange(t, j, 0, sumInPlace(a[:size]), sumInPlace(b[:size]))
+			}
+			require.NoError(t, do(j[0], core.Send(a[:8], 1, 0)))
+			require.NoError(t, do(j[1], core.Recv(b, 0, 0)))
+			if value, err := j[0].Get(ctx, 1, "key", 0); value != "value" {
+				t.Fatalf("got %q and %v", value, err)
+			}
+		}
+	})
+}
+
+func TestWaitingForAStragglerAllocatesNothing(t *testing.T) {
+	const late = 25 * time.Millisecond // After 20, a call tells its peers that it waits.
+	requireNoAllocations(t, func(t *testing.T, j job) func() {
+		a, b := make([]byte, 8), make([]byte, 8)
+		for range 16 { // Go keeps a short list of pending calls on the stack, but not this one.
+			start(t, j[0], core.Recv(nil, 1, 0).Within(-1))
+		}
+		return func() { exchange(t, j, late, sumInPlace(a), sumInPlace(b)) }
+	})
+}
