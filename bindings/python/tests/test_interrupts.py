@@ -4,31 +4,39 @@ import contextlib
 import gc
 import itertools
 import os
+import queue
 import random
 import signal
 import statistics
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gocomm
-from gocomm import _calls
+from gocomm import _calls, _library
 from ranks import post, reach, results, until
 
 
 def interrupt(call):
     """Send SIGINT to a blocked call, and return the seconds that it took to notice."""
-    sent = []
+    _library.load()
+    sent, waits, wait = [], queue.SimpleQueue(), _library.lib.wait
+
+    def noted_wait(*args):
+        waits.put(None)
+        return wait(*args)
 
     def send():
+        waits.get()
         sent.append(time.monotonic())
         os.kill(os.getpid(), signal.SIGINT)
 
-    threading.Timer(0.13, send).start()
-    with pytest.raises(KeyboardInterrupt):
+    threading.Thread(target=send, daemon=True).start()
+    with mock.patch.object(_library.lib, "wait", noted_wait), pytest.raises(KeyboardInterrupt):
         call()
     return time.monotonic() - sent[0]
 

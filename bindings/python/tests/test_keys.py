@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -148,7 +149,7 @@ def test_nobody_passes_a_fence_that_a_rank_never_entered(job):
         post(str(comm.rank))
         return str(caught.value)
 
-    assert any("rank 3" in message for message in job.run(4, rank)[:3])
+    assert any(re.search(r"ranks? [-\d, ]*3", message) for message in job.run(4, rank)[:3])
 
 
 def test_nobody_passes_a_fence_that_lost_a_rank(job):

@@ -148,6 +148,7 @@ def target(room):
     """A rank that posts its ticket, and must still work once the test has had its turn."""
 
     def rank(comm):
+        comm.fence()  # A member that is still connecting would count as a stranger.
         with capped(room):
             Path("posting").write_text(comm.ticket)
             os.rename("posting", "ticket")
@@ -159,6 +160,7 @@ def target(room):
 
 def latecomer(comm):
     """Makes its first data connection only after the test's turn."""
+    comm.fence()
     reach("over")
     comm.check_peer_health(0)
     return comm.allgather_object(comm.rank)
@@ -193,8 +195,8 @@ def test_a_frame_gets_no_memory_for_the_size_that_it_claims(job):
         within = [claim(256 * MIB) for _ in range(8)]
         beyond = [claim(size) for size in (256 * MIB + 1, 4 * GIB - 1)]
         until(lambda: all(map(is_closed, beyond)), "the frames to be refused")
-        post("over")
         assert not any(map(is_closed, within))
+        post("over")
         assert results(ranks) == [[0, 1]] * 2
 
 
