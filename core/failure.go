@@ -155,18 +155,22 @@ func (ep *epoch) await(ctx context.Context, patience time.Duration, condition fu
 	}
 }
 
-// awaitVerdict has the roster look into a rank whose connection failed, and
-// reports whether that was explained. It waits in two halves, so that a freeze of
-// this process cannot use up the time.
-func (ep *epoch) awaitVerdict(ctx context.Context, rank int) bool {
-	ep.node.roster.Suspect(ep.view.GetEpoch(), rank)
-	explained := func() bool { return ep.gone[rank] != nil || ep.closed != nil || ep.causes[0].GetFatal() }
+// awaitNews gives a verdict time to arrive. It waits in two halves, so that a freeze
+// of this process cannot use up the time.
+func (ep *epoch) awaitNews(ctx context.Context, arrived func() bool) bool {
 	for range 2 {
-		if ep.await(ctx, verdictWait/2, explained) {
+		if ep.await(ctx, verdictWait/2, arrived) {
 			return true
 		}
 	}
 	return false
+}
+
+// awaitVerdict has the roster look into a rank whose connection failed, and
+// reports whether that was explained.
+func (ep *epoch) awaitVerdict(ctx context.Context, rank int) bool {
+	ep.node.roster.Suspect(ep.view.GetEpoch(), rank)
+	return ep.awaitNews(ctx, func() bool { return ep.gone[rank] != nil || ep.closed != nil || ep.causes[0].GetFatal() })
 }
 
 // unreachable breaks the epoch over a rank that others may still hear, but this one cannot reach.

@@ -15,9 +15,8 @@ import (
 	"gocomm/internal/wire"
 )
 
-// newsFor is how long a health check waits for a verdict that is on its way, and
-// how long it probes a rank that has been declared gone.
-const newsFor = 200 * time.Millisecond
+// probeGoneFor is how long a health check probes a rank that has been declared gone.
+const probeGoneFor = 200 * time.Millisecond
 
 // CheckPeerHealth probes a rank now, on a connection of its own, so that it
 // changes nothing in the job. It works on a broken communicator. Without a
@@ -50,7 +49,7 @@ func (c *Comm) probe(ctx context.Context, rank int) error {
 		if verdict.Code == status.PeerLeft && !c.replaced(member) {
 			return verdict
 		}
-		ctx, cancel = context.WithTimeout(ctx, newsFor)
+		ctx, cancel = context.WithTimeout(ctx, probeGoneFor)
 		defer cancel()
 	}
 	health, err := n.askHealth(ctx, member)
@@ -64,14 +63,17 @@ func (c *Comm) probe(ctx context.Context, rank int) error {
 	case errors.Is(err, status.Limit):
 		return err
 	}
-	ep.await(ctx, newsFor, func() bool { return ep.gone[rank] != nil || ep.closed != nil })
+	silent := ctx.Err() != nil
 	successor, succeeded := endpoint.Successor(err, member)
+	succeeded = succeeded && successor.Slot == member.GetSlot()
+	// A closed port looks the same after a death and after a leave.
+	ep.awaitNews(ctx, func() bool { return succeeded || ep.gone[rank] != nil || ep.closed != nil })
 	verdict := ep.verdict(rank)
 	switch {
 	case verdict != nil && verdict.Code == status.PeerRestarted:
 		return verdict
 	// A claim to the slot of a rank that is only slow to answer shows nothing.
-	case succeeded && successor.Slot == member.GetSlot(), (verdict != nil || ctx.Err() == nil) && c.replaced(member):
+	case succeeded, (verdict != nil || !silent) && c.replaced(member):
 		return status.Blame(status.PeerRestarted, rank, "%s is gone, and a new process has taken its place", ep.view.Describe(rank))
 	case verdict != nil:
 		return verdict
