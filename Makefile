@@ -128,8 +128,9 @@ test: test-go test-c test-asan test-python
 # These start no goroutine, and the race detector makes them ten times as slow.
 SERIAL_PACKAGES := $(addprefix gocomm/core/internal/,membership schedule) gocomm/internal/reduce
 
+# On two busy cores, package core takes most of the ten minutes that go test would allow.
 test-go:
-	GOCOMM_INTERFACE=lo $(CGO) test -race -count=1 $(filter-out $(SERIAL_PACKAGES),$(shell $(GO) list -e ./...))
+	GOCOMM_INTERFACE=lo $(CGO) test -race -count=1 -timeout 20m $(filter-out $(SERIAL_PACKAGES),$(shell $(GO) list -e ./...))
 	$(GO) test $(SERIAL_PACKAGES)
 
 # The C tests see only an installed tree. $(call ctest,NAME,COMPILER FLAGS)

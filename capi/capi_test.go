@@ -87,6 +87,9 @@ func pair(t *testing.T, transport string) (comms [2]uint64) {
 	return comms
 }
 
+// runs is far more than what a job's start may still allocate in the background.
+const runs = 5000
+
 func TestTheDataPathAllocatesNothing(t *testing.T) {
 	for _, transport := range []string{"shm", "tcp"} {
 		t.Run(transport, func(t *testing.T) {
@@ -111,7 +114,7 @@ func TestTheDataPathAllocatesNothing(t *testing.T) {
 				do(t, blocking)
 				await(t, started)
 			}
-			assert.Zero(t, testing.AllocsPerRun(500, round))
+			assert.Zero(t, testing.AllocsPerRun(runs, round))
 			assert.Equal(t, [2]int64{42, 42}, *numbers)
 		})
 	}
@@ -132,9 +135,9 @@ func TestACachedGetAllocatesNothing(t *testing.T) {
 	do(t, get)
 	free(*fetched)
 
-	assert.Zero(t, testing.AllocsPerRun(100, func() { do(t, get) }))
+	assert.Zero(t, testing.AllocsPerRun(runs, func() { do(t, get) }))
 	get.asRequest()
-	assert.Zero(t, testing.AllocsPerRun(100, func() { do(t, get); await(t, get) }))
+	assert.Zero(t, testing.AllocsPerRun(runs, func() { do(t, get); await(t, get) }))
 	assert.Equal(t, value, scratch[:get.number])
 }
 

@@ -19,7 +19,8 @@ type Result struct {
 	Part *Comm
 }
 
-// Do runs a call on the calling thread. Messages and collectives allocate nothing.
+// Do runs a call on the calling thread. Messages and collectives allocate nothing,
+// unless ctx can be cancelled and they wait for 20 ms.
 func (c *Comm) Do(ctx context.Context, call Call) (_ Result, err error) {
 	if call.isFence || call.flags != 0 || call.call.Collective == data.Split {
 		return c.doSlowly(ctx, &call)
@@ -43,23 +44,11 @@ func (c *Comm) doSlowly(ctx context.Context, call *Call) (Result, error) {
 		}
 		return request.Wait()
 	}
-	ctx, cancel := within(ctx, call.call.Timeout)
-	defer cancel()
 	run, err := c.beginFence(ctx, call)
 	if err == nil {
 		err = run()
 	}
 	return Result{}, err
-}
-
-func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	switch {
-	case timeout == 0:
-		return context.WithCancel(ctx)
-	case timeout < 0:
-		timeout = settings.Forever
-	}
-	return context.WithTimeout(ctx, timeout)
 }
 
 // survive must be deferred itself, as recover works nowhere else.
@@ -140,7 +129,7 @@ func (c *Comm) Start(ctx context.Context, call Call) (_ Request, err error) {
 }
 
 func (c *Comm) startFence(ctx context.Context, call *Call) (Request, error) {
-	ctx, cancel := within(ctx, call.call.Timeout)
+	ctx, cancel := context.WithCancel(ctx)
 	run, err := c.beginFence(ctx, call)
 	if err != nil {
 		cancel()

@@ -2,6 +2,7 @@ package core_test
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"os"
 	"testing"
@@ -44,7 +45,7 @@ func TestAHealthCheckOfASilentRankChangesNothing(t *testing.T) {
 func TestFinalizeCancelsAHealthCheck(t *testing.T) {
 	m := startMixedJob(t, 2, "shm", time.Hour)
 	m.child.freeze(t)
-	check := background(func() (bool, error) { return true, m.job[0].CheckPeerHealth(ctx, 1) })
+	check := pending(func(ctx context.Context) (bool, error) { return true, m.job[0].CheckPeerHealth(ctx, 1) })
 	requireError(t, m.job[0].CheckPeerHealth(soon(t), 1), core.ErrPeerUnavailable, 1)
 	finalized := background(func() (bool, error) { return true, m.job[0].Finalize(ctx) })
 	_, err := check()
@@ -193,13 +194,13 @@ func TestFinalizeCancelsAnAgreeOrAReform(t *testing.T) {
 	} {
 		for rank := range 2 {
 			j := startJob(t, 2)
-			pending := background(func() (bool, error) { return true, call(j[rank]) })
+			result := background(func() (bool, error) { return true, call(j[rank]) })
 			require.Eventually(t, func() bool {
 				report, err := inspect(ctx, config(j[rank].Ticket(), 0))
 				return err == nil && len(report.Members[rank].WaitsFor) > 0
 			}, patience, time.Millisecond)
 			require.NoError(t, j[rank].Finalize(ctx))
-			_, err := pending()
+			_, err := result()
 			requireError(t, err, core.ErrCancelled, -1, name, "finalized")
 		}
 	}

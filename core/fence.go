@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"gocomm/core/internal/keys"
+	"gocomm/internal/settings"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
@@ -33,14 +35,27 @@ func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, re
 	ep.mu.Unlock()
 	f.Fence = ep.keys.Begin(c.group.ID(), c.size, ranks, call.flags&Collect != 0)
 	f.name = fmt.Sprintf("fence #%d", f.Number)
+	// Its own timeout starts only now. However short, it must not keep the fence from being counted.
+	ctx, cancel := within(ctx, call.call.Timeout)
 	ctx, end := c.begin(ctx, f.name, f.Awaited, f.doomed)
 	return func() error {
+		defer cancel()
 		defer end()
 		if err := f.Run(ctx); err != nil {
 			return c.fail(f.abandon(status.From(err)), "%s", f.name)
 		}
 		return nil
 	}, nil
+}
+
+func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	switch {
+	case timeout == 0:
+		return context.WithCancel(ctx)
+	case timeout < 0:
+		timeout = settings.Forever
+	}
+	return context.WithTimeout(ctx, timeout)
 }
 
 // doomed runs under the epoch's lock. A fence among the living goes on after a loss.

@@ -107,7 +107,7 @@ func TestAStreamThatNeverFinishesHangsNoCall(t *testing.T) {
 		c, release := m.job[0], stream.Hold()
 		defer release()
 		for _, call := range []core.Call{core.Send(device, 1, 0), core.Recv(device, 1, 0)} {
-			_, err := c.Do(soon(t), call.After(stream.Handle))
+			_, err := c.Do(ctx, call.After(stream.Handle).Within(brief))
 			requireError(t, err, core.ErrTimeout, -1, "CUDA stream has not finished")
 			request := begin(t, c, call.After(stream.Handle))
 			request.Cancel()

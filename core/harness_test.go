@@ -177,6 +177,29 @@ func background[T any](f func() (T, error)) func() (T, error) {
 	}
 }
 
+// pending is background for a control call, and returns once that has been accepted.
+func pending[T any](f func(context.Context) (T, error)) func() (T, error) {
+	accepted := make(chan struct{})
+	accept := sync.OnceFunc(func() { close(accepted) })
+	result := background(func() (T, error) {
+		defer accept()
+		return f(tellingContext{ctx, accept})
+	})
+	<-accepted
+	return result
+}
+
+// tellingContext says when it is asked for its deadline, as a call does after its checks.
+type tellingContext struct {
+	context.Context
+	asked func()
+}
+
+func (c tellingContext) Deadline() (time.Time, bool) {
+	c.asked()
+	return c.Context.Deadline()
+}
+
 // requireError checks an error's status, the rank that it blames, and parts of its message.
 func requireError(t testing.TB, err error, code core.Status, rank int, parts ...string) {
 	t.Helper()
@@ -193,9 +216,12 @@ func requireError(t testing.TB, err error, code core.Status, rank int, parts ...
 
 const anyRank = -2
 
-// soon is the deadline of a call that a test expects to time out.
+// brief is the timeout of a call that a test expects to time out.
+const brief = 100 * time.Millisecond
+
+// soon is for calls that have no Within. It may expire before the call has begun.
 func soon(t testing.TB) context.Context {
-	short, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+	short, cancel := context.WithTimeout(ctx, brief)
 	t.Cleanup(cancel)
 	return short
 }

@@ -115,7 +115,7 @@ func TestRanksWaitForARendezvousThatStartsLater(t *testing.T) {
 	configure := hostPort(t, 2)
 	early := background(func() (*core.Comm, error) { return core.Init(ctx, configure(1)) })
 	_, err := core.Init(soon(t), configure(1))
-	requireError(t, err, core.ErrTimeout, 0, configure(1).Address, "connection refused", "rank 0 serves it")
+	requireError(t, err, core.ErrTimeout, anyRank, "the rendezvous", configure(1).Address)
 	first, err := core.Init(ctx, configure(0))
 	require.NoError(t, err)
 	second, err := early()

@@ -1,9 +1,11 @@
 package core_test
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -29,10 +31,10 @@ func requireAbsent(t *testing.T, c *core.Comm, rank int, key string, flags core.
 	requireError(t, err, core.ErrNotFound, -1, key)
 }
 
-// pendingGet returns once the owner holds the request, since requests arrive in order.
+// pendingGet returns a get that waits, after another for the same key has timed out.
 func pendingGet(t *testing.T, c *core.Comm, rank int, key string) func() (string, error) {
 	t.Helper()
-	result := background(func() (string, error) { return c.Get(ctx, rank, key, 0) })
+	result := pending(func(ctx context.Context) (string, error) { return c.Get(ctx, rank, key, 0) })
 	_, err := c.Get(soon(t), rank, key, 0)
 	requireError(t, err, core.ErrTimeout, rank, key, fmt.Sprintf("rank %d (", rank))
 	return result
@@ -150,10 +152,22 @@ func TestAFenceThatTimedOutSucceedsNowhere(t *testing.T) {
 	for _, ranks := range [][]int{nil, {0, 1, 3}} {
 		j := startJob(t, 4)
 		patient := start(t, j[0], core.Fence(ranks, 0))
-		_, err := j[1].Do(soon(t), core.Fence(ranks, 0))
+		err := do(j[1], core.Fence(ranks, 0).Within(brief))
 		requireError(t, err, core.ErrTimeout, anyRank, "fence #1", "3", "had not entered it")
 		requireError(t, wait(patient), core.ErrAborted, anyRank, "rank 1 (", "had not entered it")
 		requireError(t, do(j[3], core.Fence(ranks, 0)), core.ErrAborted, anyRank, "rank 1 (")
+	}
+}
+
+func TestAFenceCountsHoweverShortItsTimeout(t *testing.T) {
+	hasty := core.Fence(nil, 0).Within(time.Nanosecond)
+	for _, run := range []func(*core.Comm) error{
+		func(c *core.Comm) error { return do(c, hasty) },
+		func(c *core.Comm) error { return wait(start(t, c, hasty)) },
+	} {
+		j := startJob(t, 2)
+		requireError(t, run(j[0]), core.ErrTimeout, 1, "fence #1", "had not entered it")
+		requireError(t, do(j[1], core.Fence(nil, 0)), core.ErrAborted, anyRank, "rank 0 (", "fence #1")
 	}
 }
 

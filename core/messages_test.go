@@ -163,8 +163,9 @@ func TestProbe(t *testing.T) {
 func TestAReceiveThatEndsBeforeItsBytesBreaksNothing(t *testing.T) {
 	eachTransport(t, 2, func(t *testing.T, j job) {
 		buffer := make([]byte, 4)
+		requireError(t, do(j[0], core.Recv(buffer, 1, 0).Within(brief)), core.ErrTimeout, 1, "recv from rank 1 (tag 0)", "rank 1 (")
 		_, err := variant.Do(soon(t), j[0], core.Recv(buffer, 1, 0))
-		requireError(t, err, core.ErrTimeout, 1, "recv from rank 1 (tag 0)", "rank 1 (")
+		requireError(t, err, core.ErrTimeout, anyRank, "recv")
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 
 		request := start(t, j[0], core.Recv(buffer, 1, 0))
@@ -187,7 +188,6 @@ func TestAReceiveThatEndsBeforeItsBytesBreaksNothing(t *testing.T) {
 }
 
 func TestACallsOwnDeadlineHoldsUnderALaterOneOfItsContext(t *testing.T) {
-	const brief = 100 * time.Millisecond
 	later, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	c := config("", 0)

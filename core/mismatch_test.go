@@ -126,9 +126,14 @@ func TestFinalizeReportsAMismatchThatNoCallDid(t *testing.T) {
 
 func TestATimeoutNamesTheRanksThatWereMissing(t *testing.T) {
 	eachTransport(t, 6, func(t *testing.T, j job) {
+		// The ranks have a second to answer, which is not to be spent on handshakes.
+		j.requireWorks(t)
+		for rank := range j {
+			requireAbsent(t, j[0], rank, "key", core.NoWait)
+		}
 		others := []core.Request{start(t, j[1], core.Barrier()), start(t, j[2], core.Barrier()), start(t, j[4], core.Barrier())}
-		_, err := j[0].Do(soon(t), core.Barrier())
-		requireError(t, err, core.ErrTimeout, 3, "barrier #1 failed: timed out", "ranks 3, 5 had not entered it")
+		err := do(j[0], core.Barrier().Within(brief))
+		requireError(t, err, core.ErrTimeout, 3, "barrier #2 failed: timed out", "ranks 3, 5 had not entered it")
 		for _, request := range others {
 			requireError(t, wait(request), core.ErrAborted, 3, "rank 0 (", "ranks 3, 5 had not entered it")
 		}

@@ -90,7 +90,7 @@ func TestWhatEndsAPartEndsItsFencesAndGetsAndNoOthers(t *testing.T) {
 	require.NoError(t, parts[3].Finalize(ctx))
 	requireError(t, do(parts[2], core.Fence(nil, 0)), core.ErrPeerLeft, 1, "rank 3 (", "finalized")
 
-	_, err = parts[4].Do(soon(t), core.Fence(nil, 0))
+	err = do(parts[4], core.Fence(nil, 0).Within(brief))
 	requireError(t, err, core.ErrTimeout, 1, "rank 5 (")
 	requireError(t, do(parts[5], core.Barrier()), core.ErrAborted, anyRank, "fence #1")
 

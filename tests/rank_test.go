@@ -131,6 +131,9 @@ func (r *rank) obey(command string, arguments []string) error {
 		return err
 	case "init":
 		return r.enter(core.Init(ctx, core.Config{}))
+	case "stop-meter":
+		r.stalls.stopped.Store(true)
+		return nil
 	case "spin":
 		for start := time.Now(); time.Since(start) < patience; {
 		}

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -73,12 +74,14 @@ type stallMeter struct {
 	due    time.Time
 	stalls [64]stall
 	count  int
+
+	stopped atomic.Bool
 }
 
 const stallTick = 25 * time.Millisecond
 
 func (m *stallMeter) run() {
-	for {
+	for !m.stopped.Load() {
 		m.note()
 		time.Sleep(stallTick)
 	}
@@ -88,7 +91,7 @@ func (m *stallMeter) note() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	now := time.Now()
-	if late := now.Sub(m.due); !m.due.IsZero() && late > stallTick {
+	if late := now.Sub(m.due); !m.due.IsZero() && !m.stopped.Load() && late > stallTick {
 		m.stalls[m.count%len(m.stalls)] = stall{now, late}
 		m.count++
 	}

@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"gocomm/internal/variant"
 )
 
 // relaxed is the failure timeout of the tests that are not about it.
@@ -63,9 +61,8 @@ func TestBlockedRanksUseNextToNoCPU(t *testing.T) {
 	eachTransport(t, relaxed, func(j *job) {
 		ranks := j.startLocal(9)
 		late, blocked := ranks[0], ranks[1:]
-		if variant.Transport() != "" { // Starting UCX or CUDA is work, not waiting.
-			j.all(ranks, "call allreduce 70000")
-		}
+		// Making links, and starting UCX or CUDA, is work and not waiting. So is the tests' own meter.
+		j.all(ranks, "call allreduce 70000", "call fence 0", "stop-meter")
 		for _, call := range []string{"call allreduce 70000", "call fence 0", "reform"} {
 			const wait = 700 * time.Millisecond
 			tell(blocked, call)
