@@ -20,11 +20,12 @@ type fence struct {
 	losses int // how many there had been by then
 }
 
-// beginFence takes the fence's place in the order, and returns what completes it.
+// beginFence takes the fence's place in the order, and returns what completes it. It does so
+// even if time is up, or the other ranks would take this rank's next fence for this one.
 func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, refusal error) {
 	ep := c.epoch
 	ranks, err := c.worldRanks(call.call.Counts)
-	if err = c.check(call.flags.check(Collect), err, ctx.Err()); err == nil && !slices.Contains(ranks, ep.rank) {
+	if err = c.check(call.flags.check(Collect), err); err == nil && !slices.Contains(ranks, ep.rank) {
 		err = status.Errorf(status.InvalidArgument, "the list of ranks lacks the caller, rank %d", c.rank)
 	}
 	if err != nil {
@@ -35,7 +36,6 @@ func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, re
 	ep.mu.Unlock()
 	f.Fence = ep.keys.Begin(c.group.ID(), c.size, ranks, call.flags&Collect != 0)
 	f.name = fmt.Sprintf("fence #%d", f.Number)
-	// Its own timeout starts only now. However short, it must not keep the fence from being counted.
 	ctx, cancel := within(ctx, call.call.Timeout)
 	ctx, end := c.begin(ctx, f.name, f.Awaited, f.doomed)
 	return func() error {

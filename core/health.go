@@ -63,7 +63,12 @@ func (c *Comm) probe(ctx context.Context, rank int) error {
 	case errors.Is(err, status.Limit):
 		return err
 	}
-	silent := ctx.Err() != nil
+	return ep.explainProbe(ctx, rank, err, c.replaced)
+}
+
+// explainProbe says what has become of a rank whose probe failed with err.
+func (ep *epoch) explainProbe(ctx context.Context, rank int, err error, replaced func(*wire.Member) bool) error {
+	member, silent := ep.view.GetMembers()[rank], ctx.Err() != nil
 	successor, succeeded := endpoint.Successor(err, member)
 	succeeded = succeeded && successor.Slot == member.GetSlot()
 	// A closed port looks the same after a death and after a leave.
@@ -73,10 +78,12 @@ func (c *Comm) probe(ctx context.Context, rank int) error {
 	case verdict != nil && verdict.Code == status.PeerRestarted:
 		return verdict
 	// A claim to the slot of a rank that is only slow to answer shows nothing.
-	case succeeded, (verdict != nil || !silent) && c.replaced(member):
+	case succeeded, (verdict != nil || !silent) && replaced(member):
 		return status.Blame(status.PeerRestarted, rank, "%s is gone, and a new process has taken its place", ep.view.Describe(rank))
 	case verdict != nil:
 		return verdict
+	case errors.Is(ctx.Err(), context.Canceled):
+		return ctx.Err()
 	}
 	return status.Blame(status.PeerUnavailable, rank, "%s does not answer: %v", ep.view.Describe(rank), err)
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -156,18 +155,6 @@ func TestAFenceThatTimedOutSucceedsNowhere(t *testing.T) {
 		requireError(t, err, core.ErrTimeout, anyRank, "fence #1", "3", "had not entered it")
 		requireError(t, wait(patient), core.ErrAborted, anyRank, "rank 1 (", "had not entered it")
 		requireError(t, do(j[3], core.Fence(ranks, 0)), core.ErrAborted, anyRank, "rank 1 (")
-	}
-}
-
-func TestAFenceCountsHoweverShortItsTimeout(t *testing.T) {
-	hasty := core.Fence(nil, 0).Within(time.Nanosecond)
-	for _, run := range []func(*core.Comm) error{
-		func(c *core.Comm) error { return do(c, hasty) },
-		func(c *core.Comm) error { return wait(start(t, c, hasty)) },
-	} {
-		j := startJob(t, 2)
-		requireError(t, run(j[0]), core.ErrTimeout, 1, "fence #1", "had not entered it")
-		requireError(t, do(j[1], core.Fence(nil, 0)), core.ErrAborted, anyRank, "rank 0 (", "fence #1")
 	}
 }
 

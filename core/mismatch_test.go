@@ -1,6 +1,8 @@
 package core_test
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"testing"
 	"time"
@@ -139,6 +141,29 @@ func TestATimeoutNamesTheRanksThatWereMissing(t *testing.T) {
 		}
 		requireError(t, do(j[0], core.Barrier()), core.ErrAborted, anyRank, "timed out")
 	})
+}
+
+func TestACallOfAllRanksCountsHoweverSoonItEnds(t *testing.T) {
+	expired, stop := context.WithTimeout(ctx, -time.Second)
+	defer stop()
+	cancelled, cancel := context.WithCancel(ctx)
+	cancel()
+	for name, call := range map[string]core.Call{"barrier": core.Barrier(), "split": core.Split(0, 0), "fence": core.Fence(nil, 0)} {
+		for _, c := range []struct {
+			ctx    context.Context
+			within time.Duration
+			want   core.Status
+		}{{ctx, time.Nanosecond, core.ErrTimeout}, {expired, 0, core.ErrTimeout}, {cancelled, 0, core.ErrCancelled}} {
+			t.Run(name, func(t *testing.T) {
+				j := startJob(t, 2)
+				_, err := j[0].Do(c.ctx, call.Within(c.within))
+				requireError(t, err, c.want, anyRank, name+" #1")
+				requireError(t, do(j[0], call), core.ErrAborted, anyRank, "rank 0 (", name+" #1")
+				// Its first may pass, since rank 0 had sent its share.
+				requireError(t, cmp.Or(do(j[1], call), do(j[1], call)), core.ErrAborted, anyRank, "rank 0 (", name+" #1")
+			})
+		}
+	}
 }
 
 func TestACancelledCollectiveBreaksTheCommunicatorButNotItsLinks(t *testing.T) {

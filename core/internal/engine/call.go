@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"gocomm/internal/data"
@@ -149,8 +150,13 @@ func (e *Engine) submit(ctx context.Context, g *Group, c *Call, blocking bool) (
 	if op.blocking, op.noWait = blocking, c.NoWait; c.Kind == Collective {
 		err = op.prepare(c)
 	}
+	var ended error
 	if err == nil && ctx.Done() != nil {
-		err = op.bind(ctx, c.Timeout == 0)
+		op.bind(ctx, c.Timeout == 0)
+		// A collective counts even so, or the other ranks would take this rank's next for it.
+		if ended = ctx.Err(); c.Kind != Collective {
+			err = ended
+		}
 	}
 	if err == nil && c.mayUseDevice() {
 		err = op.locate(c.Stream)
@@ -164,7 +170,9 @@ func (e *Engine) submit(ctx context.Context, g *Group, c *Call, blocking bool) (
 		e.gate(op)
 	}
 	if c.Kind == Collective {
-		e.enqueue(op)
+		if e.enqueue(op); ended != nil && !op.done {
+			e.giveUp(op, errors.Is(ended, context.DeadlineExceeded))
+		}
 	} else if !op.gated && !op.done {
 		e.startMessage(op)
 	}

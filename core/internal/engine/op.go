@@ -83,14 +83,13 @@ func (e *Engine) newOp(g *Group, c *Call) (op *Op) {
 
 // bind lets a context end the operation. Its deadline replaces the default
 // timeout, but can only shorten one that the call has given.
-func (op *Op) bind(ctx context.Context, isDefault bool) error {
+func (op *Op) bind(ctx context.Context, isDefault bool) {
 	op.ctx = ctx
 	if deadline, ok := ctx.Deadline(); ok {
-		if left := min(time.Until(deadline), forever); isDefault || left < op.timeout {
+		if left := min(max(time.Until(deadline), 0), forever); isDefault || left < op.timeout {
 			op.timeout = left
 		}
 	}
-	return ctx.Err()
 }
 
 // watch is put off until the operation has waited a while, because it allocates.

@@ -1,0 +1,51 @@
+package core
+
+import (
+	"context"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"gocomm/internal/status"
+	"gocomm/internal/wire"
+)
+
+func bareEpoch() *epoch {
+	return &epoch{view: &wire.View{Members: []*wire.Member{{}}}, changed: make(chan struct{}), gone: map[int]*status.Error{}}
+}
+
+func TestARefusedProbeWaitsASecondForTheReason(t *testing.T) {
+	for want, happen := range map[error]func(*epoch, context.CancelFunc){
+		status.PeerUnavailable: func(*epoch, context.CancelFunc) {},
+		context.Canceled:       func(_ *epoch, cancel context.CancelFunc) { cancel() },
+		status.PeerLeft: func(ep *epoch, _ context.CancelFunc) {
+			ep.update(func() { ep.gone[0] = status.Blame(status.PeerLeft, 0, "it has left") })
+		},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			ctx, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			ep, began := bareEpoch(), time.Now()
+			time.AfterFunc(999*time.Millisecond, func() { happen(ep, cancel) })
+			require.ErrorIs(t, ep.explainProbe(ctx, 0, syscall.ECONNREFUSED, func(*wire.Member) bool { return false }), want)
+			require.LessOrEqual(t, time.Since(began), time.Second)
+		})
+	}
+}
+
+func TestAFreezeDoesNotUseUpTheWaitForAVerdict(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ep, frozen, arrived := bareEpoch(), false, false
+		require.True(t, ep.awaitNews(t.Context(), func() bool {
+			if !frozen {
+				frozen = true
+				time.Sleep(time.Minute)
+				time.AfterFunc(time.Millisecond, func() { ep.update(func() { arrived = true }) })
+			}
+			return arrived
+		}))
+	})
+}
