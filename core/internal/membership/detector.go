@@ -104,6 +104,9 @@ func (m *Machine) down(incarnation uint64, trouble Trouble, why string) {
 		return
 	}
 	w.down, w.downAt, w.why = true, m.now, why
+	if trouble == Closed {
+		w.drained = w.heard
+	}
 	m.noteExhaustion(w, trouble == Exhausted)
 	switch {
 	case trouble == Closed && w.closedAt == 0:
@@ -191,8 +194,7 @@ func (m *Machine) verdictAt(w *watch) time.Duration {
 	}
 	grace := m.moment()
 	switch {
-	case w.heard && w.closedAt != 0:
-		// A farewell would have come before the end of this connection.
+	case w.drained:
 		if told {
 			grace = 0
 		}

@@ -222,7 +222,7 @@ func (m *Machine) receive(from uint64, message *wire.Membership) {
 		return
 	}
 	if w := m.watches.find(from); w != nil {
-		w.heard = true
+		w.heard, w.drained = true, false
 	}
 	switch {
 	case message.GetView() != nil:

@@ -246,6 +246,28 @@ func TestLeaverIsNeverReportedLost(t *testing.T) {
 	}
 }
 
+// Both dialed at once. The leaver never took up the other's connection, which ends first, and empty.
+func TestAFarewellIsAwaitedOnAConnectionThatIsReadLate(t *testing.T) {
+	for _, leaves := range []bool{true, false} {
+		w := newWorld(1)
+		p, leaver := w.spawn(0), w.spawn(1)
+		view := &wire.View{Members: []*wire.Member{p.record, leaver.record}}
+		p.Found(view)
+		leaver.Found(view)
+		p.Down(leaver.id(), Closed, "its connection closed")
+		p.Exited(leaver.id(), "exited with status 0")
+		p.Receive(leaver.id(), leaver.stamp(&wire.Membership{Body: &wire.Membership_Ping{Ping: &wire.Ping{}}}))
+		require.Nil(t, p.cause(0))
+		want := status.PeerUnavailable
+		if leaves {
+			p.Receive(leaver.id(), leaver.Leave("done", Progress{}))
+			want = status.PeerLeft
+		}
+		p.Down(leaver.id(), Closed, "its connection closed")
+		require.Equal(t, want, p.cause(0).Err().Code)
+	}
+}
+
 func TestFinishedPeerIsNotAccused(t *testing.T) {
 	w, procs := running(t, 10, withPidfd, withLauncher)
 	for _, p := range procs {

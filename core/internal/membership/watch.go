@@ -23,7 +23,8 @@ type watch struct {
 	synced   bool // it has been sent all the facts, so the fresh ones will do
 	seesExit bool
 
-	heard    bool          // something came from it, so its farewell would have
+	heard    bool          // something came from it
+	drained  bool          // and then its connection ended, so its farewell would have come too
 	answered bool          // a pong came
 	pinged   time.Duration // the last ping
 	asked    time.Duration // the oldest ping since the last pong

@@ -30,6 +30,7 @@ type peer struct {
 	mu      sync.Mutex
 	conns   []*endpoint.Conn // conns[0] is the one to write on
 	readers int
+	failing bool // it is about to be reported Down, and closed
 	asked   map[uint64]chan *wire.Envelope
 	serving map[uint64]context.CancelFunc
 }
@@ -52,10 +53,7 @@ func (p *peer) dial(member *wire.Member) {
 		}
 		return
 	}
-	p.mu.Lock()
-	connected := len(p.conns) > 0
-	p.mu.Unlock()
-	if connected {
+	if !p.giveUp() {
 		return // The peer's own dial worked, and its reader will report its end.
 	}
 	down := Down{Incarnation: p.incarnation, Err: err}
@@ -65,9 +63,22 @@ func (p *peer) dial(member *wire.Member) {
 	p.mesh.fail(p, down)
 }
 
-// serve reads from a connection until it ends. It returns false at once if the peer has been closed.
+// giveUp reports whether the peer has no connection. If so, it will take none.
+func (p *peer) giveUp() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.conns) > 0 {
+		return false
+	}
+	p.failing = true
+	return true
+}
+
+// serve reads from a connection until it ends. If the peer takes none any more, it
+// returns false once that has been closed.
 func (p *peer) serve(conn *endpoint.Conn) bool {
 	if !p.add(conn) {
+		<-p.ctx.Done()
 		return false
 	}
 	reader := bufio.NewReader(conn)
@@ -90,7 +101,7 @@ func (p *peer) serve(conn *endpoint.Conn) bool {
 func (p *peer) add(conn *endpoint.Conn) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
+	if p.failing || p.ctx.Err() != nil {
 		return false
 	}
 	if p.conns = append(p.conns, conn); len(p.conns) == 1 {
@@ -110,7 +121,8 @@ func (p *peer) retire() bool {
 		_ = conn.CloseRead()
 	}
 	p.readers--
-	return p.readers == 0
+	p.failing = p.readers == 0
+	return p.failing
 }
 
 func (p *peer) send(message *wire.Envelope) {
