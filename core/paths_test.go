@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -16,10 +15,7 @@ import (
 
 	"gocomm/core"
 	"gocomm/internal/cuda/cudatest"
-	"gocomm/internal/link"
-	"gocomm/internal/settings"
 	"gocomm/internal/variant"
-	"gocomm/transport/ucx"
 )
 
 // large is more than any path has under way at once.
@@ -70,46 +66,6 @@ func (c *child) release(t *testing.T) string {
 		case <-time.After(10 * time.Millisecond):
 		}
 	}
-}
-
-// Without this, a variant could pass on a path that it was not meant to test.
-func TestLargeMessagesTakeThePathOfTheVariant(t *testing.T) {
-	if variant.UCX != "" {
-		library, err := ucx.Probe(&settings.Settings{UCXLibrary: os.Getenv("GOCOMM_UCX_LIBRARY")}, link.Reach{Local: true})
-		require.NoError(t, err)
-		require.True(t, strings.HasPrefix(library.Version, variant.UCX), "%s is UCX %s", library.Path, library.Version)
-	}
-	if variant.Memory != "device" || cudatest.Real() || variant.Module == "" && variant.UCX != "" {
-		return
-	}
-	for _, transport := range transports {
-		m := startMixedJob(t, 2, transport, patience)
-		before := m.copies(t)
-		got := make([]byte, large)
-		request := start(t, m.job[0], core.Recv(got, 1, 0))
-		require.False(t, request.Ready(time.Millisecond)) // A message that comes early goes to host memory.
-		m.child.tell("send-large")
-		require.NoError(t, wait(request))
-		require.True(t, bytes.Equal(got, pattern(large, 1)))
-		require.Equal(t, "<nil>", m.child.answer())
-		after := m.copies(t)
-		// cuda_copy takes each byte to the host and back.
-		want := map[string][2]int{"cuda_ipc": {large, 0}, "cuda_copy": {0, 2 * large}}[variant.Module]
-		require.Equal(t, want, [2]int{after[0] - before[0], after[1] - before[1]})
-	}
-}
-
-// copies counts the bytes that UCX's cuda_ipc and cuda_copy have moved.
-func (c *child) copies(t *testing.T) (ipc, copied int) {
-	c.tell("count-copies")
-	_, err := fmt.Sscan(c.answer(), &ipc, &copied)
-	require.NoError(t, err)
-	return ipc, copied
-}
-
-func (m mixedJob) copies(t *testing.T) [2]int {
-	ipc, copied := m.child.copies(t)
-	return [2]int{ipc + cudatest.Count("cuda_ipc"), copied + cudatest.Count("cuda_copy")}
 }
 
 // watched is a receive buffer that a test can look at during the call.

@@ -63,7 +63,9 @@ DEVICE_VARIANTS := staged cuda-ipc cuda-copy mixed
 
 # $(call tests_in,FILES)
 tests_in = $(shell sed -n 's/^func \(Test[A-Za-z0-9]*\).*/\1/p' $(1) | paste -sd '|' -)
-CORE_SUITE = $(call tests_in,$(patsubst %,core/%_test.go,messages allocation collectives mismatch failure parts paths ipc gpu))
+CORE_SUITE = $(call tests_in,$(patsubst %,core/%_test.go,messages allocation collectives mismatch failure parts paths gpu))
+# These count the bytes on each path, and so need a process that has killed no peer. See "Paths" in docs/gpu.md.
+PATH_SUITE = $(call tests_in,core/ipc_test.go)
 # The first moves no data. The second takes 4 GiB, and twice that with mirrors.
 NOT_VARIED := TestPendingCallsAreLimited|TestACountAboveTwoToThe31
 SYSTEM_SUITE := TestChaos|TestBlockedRanks|TestPastTheBudget
@@ -73,6 +75,7 @@ NETWORK_SUITE = $(call tests_in,tests/network_test.go)
 # $(call suite,VARIANT)
 define suite
 	cd core && env $(variant.$(1)) $(GPU_OUT)/core.test -test.timeout 15m -test.run '^($(CORE_SUITE))$$' -test.skip '$(NOT_VARIED)'
+	cd core && env $(variant.$(1)) $(GPU_OUT)/core.test -test.timeout 15m -test.run '^($(PATH_SUITE))$$'
 	cd tests && env $(variant.$(1)) $(GPU_OUT)/tests.test -test.timeout 15m -faults $(VARIANT_FAULTS) \
 	  -test.run '$(SYSTEM_SUITE)$(if $(findstring UCX_TLS=tcp,$(variant.$(1))),|$(NETWORK_SUITE))'
 	@echo "ok  	suite-$(1)"
