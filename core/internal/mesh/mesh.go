@@ -15,7 +15,7 @@ import (
 )
 
 // Down says that a peer's connection ended, or that none could be made. Every
-// message that came over that connection has been delivered before.
+// message that came over that connection has been delivered before, and none of a later one.
 type Down struct {
 	Incarnation uint64
 	Err         error
@@ -45,6 +45,7 @@ type Mesh struct {
 
 	mu       sync.Mutex
 	peers    map[uint64]*peer
+	failed   map[uint64]*peer // forgotten, but not yet reported
 	lastID   uint64
 	closed   bool
 	farewell wire.Frame
@@ -52,7 +53,7 @@ type Mesh struct {
 
 // New makes a mesh with no connections.
 func New(e *endpoint.Endpoint, handler Handler) *Mesh {
-	return &Mesh{endpoint: e, handler: handler, peers: map[uint64]*peer{}}
+	return &Mesh{endpoint: e, handler: handler, peers: map[uint64]*peer{}, failed: map[uint64]*peer{}}
 }
 
 // Send queues a message and never blocks. It connects on first use, and again
@@ -153,20 +154,28 @@ func (m *Mesh) peer(incarnation uint64, create bool) (p *peer, isNew bool) {
 		return p, false
 	}
 	p = newPeer(m, incarnation)
+	if former := m.failed[incarnation]; former != nil {
+		p.former = former.ctx
+	}
 	m.peers[incarnation] = p
 	return p, true
 }
 
 // fail forgets a peer, so that the next message dials afresh, and reports it once.
 func (m *Mesh) fail(p *peer, down Down) {
+	p.awaitFormer()
 	m.mu.Lock()
 	current := m.peers[p.incarnation] == p
 	if current {
 		delete(m.peers, p.incarnation)
+		m.failed[p.incarnation] = p
 	}
 	m.mu.Unlock()
 	if current {
 		m.handler.Down(down)
+		m.mu.Lock()
+		delete(m.failed, p.incarnation)
+		m.mu.Unlock()
 	}
 	p.close(&down)
 }

@@ -24,6 +24,7 @@ type peer struct {
 	incarnation uint64
 	ctx         context.Context // its cause is why the peer was closed
 	cancel      context.CancelCauseFunc
+	former      context.Context // ends once the peer before this one has been reported Down; or nil
 	outbox      *endpoint.Outbox
 	connected   chan struct{}
 
@@ -81,6 +82,7 @@ func (p *peer) serve(conn *endpoint.Conn) bool {
 		<-p.ctx.Done()
 		return false
 	}
+	p.awaitFormer()
 	reader := bufio.NewReader(conn)
 	var err error
 	for err == nil {
@@ -96,6 +98,12 @@ func (p *peer) serve(conn *endpoint.Conn) bool {
 		p.mesh.fail(p, Down{Incarnation: p.incarnation, Err: err, Established: true})
 	}
 	return true
+}
+
+func (p *peer) awaitFormer() {
+	if p.former != nil {
+		<-p.former.Done()
+	}
 }
 
 func (p *peer) add(conn *endpoint.Conn) bool {
