@@ -10,7 +10,8 @@
 // A context without a deadline gets the communicator's default one. Every error
 // is an [*Error], and errors.Is finds its [Status]. [ErrTimeout] and [ErrCancelled]
 // also match the two errors of package context. A collective or a fence takes its
-// place in the order even if its context has ended, and breaks the communicator if it fails.
+// place in the order even if its context has ended. It then fails and breaks the
+// communicator, unless it is a collective that has nothing to wait for.
 //
 // This package checks arguments and wires the internal packages together. A node
 // (node.go) is one incarnation, from init to finalize; an epoch (epoch.go) is one

@@ -4,10 +4,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"gocomm/core/internal/keys"
-	"gocomm/internal/settings"
 	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
@@ -46,16 +44,6 @@ func (c *Comm) beginFence(ctx context.Context, call *Call) (run func() error, re
 		}
 		return nil
 	}, nil
-}
-
-func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	switch {
-	case timeout == 0:
-		return context.WithCancel(ctx)
-	case timeout < 0:
-		timeout = settings.Forever
-	}
-	return context.WithTimeout(ctx, timeout)
 }
 
 // doomed runs under the epoch's lock. A fence among the living goes on after a loss.

@@ -78,13 +78,6 @@ func Init(ctx context.Context, config Config) (*Comm, error) {
 	return comm, nil
 }
 
-func withDefault(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	if _, has := ctx.Deadline(); has {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeout(ctx, timeout)
-}
-
 func (n *node) join(ctx context.Context) (*Comm, error) {
 	if len(n.settings.Ticket.Addresses) == 0 {
 		n.roster.Found(&wire.View{Members: []*wire.Member{n.self}})

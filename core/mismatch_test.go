@@ -1,8 +1,8 @@
 package core_test
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"testing"
 	"time"
@@ -143,27 +143,66 @@ func TestATimeoutNamesTheRanksThatWereMissing(t *testing.T) {
 	})
 }
 
+// endedContexts have causes of the program's own, as errgroup's do.
+func endedContexts(t *testing.T) (expired, cancelled context.Context) {
+	expired, stop := context.WithTimeoutCause(ctx, -time.Second, errors.New("the step is late"))
+	t.Cleanup(stop)
+	cancelled, cancel := context.WithCancelCause(ctx)
+	cancel(&core.Error{Code: core.ErrPeerLeft, Message: "another call has failed"})
+	return expired, cancelled
+}
+
 func TestACallOfAllRanksCountsHoweverSoonItEnds(t *testing.T) {
-	expired, stop := context.WithTimeout(ctx, -time.Second)
-	defer stop()
-	cancelled, cancel := context.WithCancel(ctx)
-	cancel()
+	expired, cancelled := endedContexts(t)
 	for name, call := range map[string]core.Call{"barrier": core.Barrier(), "split": core.Split(0, 0), "fence": core.Fence(nil, 0)} {
 		for _, c := range []struct {
-			ctx    context.Context
-			within time.Duration
-			want   core.Status
-		}{{ctx, time.Nanosecond, core.ErrTimeout}, {expired, 0, core.ErrTimeout}, {cancelled, 0, core.ErrCancelled}} {
+			ctx     context.Context
+			within  time.Duration
+			started bool
+		}{{ctx, time.Nanosecond, false}, {ctx, time.Nanosecond, true}, {expired, 0, false}, {cancelled, 0, false}, {cancelled, 0, true}} {
 			t.Run(name, func(t *testing.T) {
 				j := startJob(t, 2)
-				_, err := j[0].Do(c.ctx, call.Within(c.within))
-				requireError(t, err, c.want, anyRank, name+" #1")
+				var err error
+				if c.started {
+					request, refusal := j[0].Start(c.ctx, call.Within(c.within))
+					require.NoError(t, refusal)
+					_, err = request.Wait()
+				} else {
+					_, err = j[0].Do(c.ctx, call.Within(c.within))
+				}
+				if c.ctx == cancelled {
+					requireError(t, err, core.ErrCancelled, -1, name+" #1")
+				} else {
+					requireError(t, err, core.ErrTimeout, 1, name+" #1", "had not entered it")
+				}
 				requireError(t, do(j[0], call), core.ErrAborted, anyRank, "rank 0 (", name+" #1")
-				// Its first may pass, since rank 0 had sent its share.
-				requireError(t, cmp.Or(do(j[1], call), do(j[1], call)), core.ErrAborted, anyRank, "rank 0 (", name+" #1")
+				if err = do(j[1], call); err == nil && name != "fence" { // Rank 0 had sent its share.
+					err = do(j[1], call)
+				}
+				requireError(t, err, core.ErrAborted, anyRank, "rank 0 (", name+" #1")
 			})
 		}
 	}
+}
+
+func TestTheCauseOfAContextDoesNotBecomeACallsStatus(t *testing.T) {
+	j := startJob(t, 2)
+	expired, cancelled := endedContexts(t)
+	for _, call := range []func(context.Context) error{
+		func(ctx context.Context) error { _, err := j[0].Get(ctx, 1, "never", 0); return err },
+		func(ctx context.Context) error { _, err := j[0].Lookup(ctx, "never", 0); return err },
+		func(ctx context.Context) error { _, err := j[0].NextEvent(ctx, 0); return err },
+		func(ctx context.Context) error { _, err := j[0].Do(ctx, core.Recv(nil, 1, 0)); return err },
+	} {
+		requireError(t, call(expired), core.ErrTimeout, anyRank)
+		requireError(t, call(cancelled), core.ErrCancelled, anyRank)
+	}
+	later, cancel := context.WithCancelCause(ctx)
+	fence, err := j[0].Start(later, core.Fence(nil, 0))
+	require.NoError(t, err)
+	cancel(errors.New("a worker has failed"))
+	_, err = fence.Wait()
+	requireError(t, err, core.ErrCancelled, -1, "fence #1")
 }
 
 func TestACancelledCollectiveBreaksTheCommunicatorButNotItsLinks(t *testing.T) {
