@@ -171,6 +171,18 @@ func TestFrozenRankUnderAWrapperIsStopped(t *testing.T) {
 	}
 }
 
+func TestAStoppedRankThatNobodyIsLeftToAccuseIsEnded(t *testing.T) {
+	t.Parallel()
+	for _, s := range []*session{ranks(t, "-n 3 --keep-going", "sum-forever"), wrapped(t, "-n 3 --keep-going", "sum-forever")} {
+		s.with("GOCOMM_FAILURE_TIMEOUT=1h").start().expect(3, "ready")
+		kill(s, 1, syscall.SIGSTOP)
+		expectState(s, 1, 'T')
+		kill(s, 0, syscall.SIGKILL)
+		assert.Equal(t, 137, s.wait())
+		assert.Contains(t, s.stderr.String(), "stopping what is left of it: rank 1")
+	}
+}
+
 func TestAFrozenRankWithNoRestartLeftIsNamed(t *testing.T) {
 	t.Parallel()
 	s := shell(t, "-n 3 --max-restarts 1 --keep-going", `[ $GOCOMM_RANK$GOCOMM_RESTARTS = 00 ] && exit 1; exec "$SELF" play elastic 3`).

@@ -46,6 +46,10 @@ type Supervisor interface {
 
 	// Silent lists the slots whose latest process some member holds lost by silence. It never blocks.
 	Silent() []Silence
+
+	// Members lists the pids that are in the job under the slot's latest process,
+	// which may be a wrapper. It never blocks.
+	Members(slot int) []int
 }
 
 // Silence is the job's word on a process that does not answer.

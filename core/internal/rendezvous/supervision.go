@@ -158,6 +158,18 @@ func (s *Server) Cause() (int, string) {
 	return -1, text
 }
 
+// Members implements tooling.Supervisor.
+func (s *Server) Members(number int) (pids []int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, v := range s.slot(number).current {
+		if _, open := s.visitors[v]; open {
+			pids = append(pids, int(v.member.GetPid()))
+		}
+	}
+	return pids
+}
+
 // Silent implements tooling.Supervisor.
 func (s *Server) Silent() (silent []tooling.Silence) {
 	s.mu.Lock()

@@ -8,16 +8,23 @@ import (
 	"gocomm/cmd/gocomm/internal/proc"
 )
 
-// isFrozen goes by the job's verdict too, since the wait status of a wrapper shows nothing.
-func (p *process) isFrozen() bool { return p.frozen || p.lost }
+// isFrozen goes by the member and the job's verdict too, since the wait status of a wrapper shows nothing.
+func (p *process) isFrozen() bool { return p.frozen || p.memberStopped || p.lost }
+
+// isStopped is false for a process that cannot be read.
+func isStopped(pid int) bool {
+	process, _ := proc.Read(pid)
+	return process.State == 'T'
+}
 
 // heedVerdicts acts on the ranks that the job holds lost by silence. The caller holds the lock.
 func (j *job) heedVerdicts() {
 	if j.termed || j.suspended { // SIGTERM comes with SIGCONT, and what was frozen until then must stay known.
 		return
 	}
+	failed := j.anySlotFailed() // The survivors may then all end before a verdict of theirs has come.
 	for _, p := range j.running {
-		p.lost = false
+		p.lost, p.memberStopped = false, failed && slices.ContainsFunc(j.supervisor.Members(p.slot), isStopped)
 	}
 	for _, silence := range j.supervisor.Silent() {
 		if silence.Slot < 0 || silence.Slot >= j.Size {
@@ -27,8 +34,7 @@ func (j *job) heedVerdicts() {
 		if p.pid == 0 || p.reaped {
 			continue
 		}
-		member, _ := proc.Read(silence.PID) // One that cannot be read is not known to be stopped.
-		p.lost = silence.Quorum || member.State == 'T'
+		p.lost = silence.Quorum || isStopped(silence.PID)
 		if silence.Quorum && !j.stopping && j.restartsLeft > j.beingKilled() {
 			j.killFrozen(p)
 		} else if silence.Quorum && !p.killed {

@@ -38,16 +38,17 @@ type process struct {
 	pid            int
 	output         []*label.Stream
 
-	frozen    bool // stopped by a signal; once dismissed, whether it was then
-	lost      bool // the job holds it lost by silence: a quorum does, or its member is stopped too
-	killed    bool // by the launcher, for being lost
-	dismissed bool // the launcher ended it, so its status says nothing of the job
-	reaped    bool
-	ended     bool // reaped, and nothing in its group is still using its grace period
-	replaced  bool
-	refused   bool // the user has been told that no restart is left for it
-	status    int
-	how       string
+	frozen        bool // stopped by a signal; once dismissed, whether it was then
+	memberStopped bool // likewise its member, which is looked at only after a failure
+	lost          bool // the job holds it lost by silence: a quorum does, or its member is stopped too
+	killed        bool // by the launcher, for being lost
+	dismissed     bool // the launcher ended it, so its status says nothing of the job
+	reaped        bool
+	ended         bool // reaped, and nothing in its group is still using its grace period
+	replaced      bool
+	refused       bool // the user has been told that no restart is left for it
+	status        int
+	how           string
 }
 
 func (p *process) String() string {
