@@ -40,27 +40,42 @@ func (s *server) Request(ctx context.Context, _ uint64, request *wire.Envelope) 
 	return request, nil
 }
 
-// withRawPeer returns a mesh, and the connection and record of a peer that the test plays.
-func withRawPeer(t *testing.T, tls string) (*Mesh, *server, *endpoint.Conn, *wire.Member) {
+// listening returns a mesh, the record of a peer that the test plays, and what opens a connection from that peer.
+func listening(t *testing.T, tls string, handler Handler) (_ *Mesh, raw *wire.Member, open func() *endpoint.Conn) {
 	t.Helper()
 	s, err := settings.Load(settings.Given{Interface: "lo", TLS: tls, Env: []string{}})
 	require.NoError(t, err)
 	group := tasks.New(func(err *status.Error) { t.Error(err) })
-	e, handler, raw := endpoint.New(s, endpoint.NewMember(0), group), &server{down: make(chan Down, 1)}, endpoint.NewMember(1)
+	e, raw := endpoint.New(s, endpoint.NewMember(0), group), endpoint.NewMember(1)
 	listener, err := e.Listen(s)
 	require.NoError(t, err)
 	m := New(e, handler)
 	listener.Serve(func(conn *endpoint.Conn, from handshake.Party, _ handshake.Purpose) { m.Accept(conn, from) })
-	conn, err := endpoint.New(s, raw, group).Dial(t.Context(), listener.Addresses, handshake.Control, 0)
-	require.NoError(t, err)
+	var conns []*endpoint.Conn
 	t.Cleanup(func() {
 		m.Close(nil)
 		listener.Close()
-		_ = conn.Close()
+		for _, conn := range conns {
+			_ = conn.Close()
+		}
 		group.Stop()
 	})
-	require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
-	require.NoError(t, wire.Write(conn, &wire.Envelope{}))
+	return m, raw, func() *endpoint.Conn {
+		conn, err := endpoint.New(s, raw, group).Dial(t.Context(), listener.Addresses, handshake.Control, 0)
+		require.NoError(t, err)
+		conns = append(conns, conn)
+		require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
+		require.NoError(t, wire.Write(conn, &wire.Envelope{}))
+		return conn
+	}
+}
+
+// withRawPeer returns a mesh, and the connection and record of a peer that the test plays.
+func withRawPeer(t *testing.T, tls string) (*Mesh, *server, *endpoint.Conn, *wire.Member) {
+	t.Helper()
+	handler := &server{down: make(chan Down, 1)}
+	m, raw, open := listening(t, tls, handler)
+	conn := open()
 	require.NoError(t, wire.Write(conn, notice(1, 0)))
 	require.NoError(t, wire.Read(conn, &wire.Envelope{}))
 	return m, handler, conn, raw

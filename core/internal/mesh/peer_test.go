@@ -3,15 +3,9 @@ package mesh
 import (
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
-	"gocomm/core/internal/endpoint"
-	"gocomm/core/internal/tasks"
-	"gocomm/internal/handshake"
-	"gocomm/internal/settings"
-	"gocomm/internal/status"
 	"gocomm/internal/wire"
 )
 
@@ -31,28 +25,10 @@ func (s *slowToHear) Down(Down) {
 }
 
 func TestTheEndOfAConnectionIsReportedBeforeTheNextIsRead(t *testing.T) {
-	s, err := settings.Load(settings.Given{Interface: "lo", Env: []string{}})
-	require.NoError(t, err)
-	group := tasks.New(func(err *status.Error) { t.Error(err) })
-	defer group.Stop()
 	handler := &slowToHear{entered: make(chan struct{}, 2), let: make(chan struct{}), heard: make(chan string, 3)}
 	let := sync.OnceFunc(func() { close(handler.let) })
 	defer let()
-	e, raw := endpoint.New(s, endpoint.NewMember(0), group), endpoint.NewMember(1)
-	listener, err := e.Listen(s)
-	require.NoError(t, err)
-	defer listener.Close()
-	m := New(e, handler)
-	defer m.Close(nil)
-	listener.Serve(func(conn *endpoint.Conn, from handshake.Party, _ handshake.Purpose) { m.Accept(conn, from) })
-	open := func() *endpoint.Conn {
-		conn, err := endpoint.New(s, raw, group).Dial(t.Context(), listener.Addresses, handshake.Control, 0)
-		require.NoError(t, err)
-		t.Cleanup(func() { _ = conn.Close() })
-		require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
-		require.NoError(t, wire.Write(conn, &wire.Envelope{}))
-		return conn
-	}
+	m, raw, open := listening(t, "", handler)
 
 	require.NoError(t, open().Close())
 	<-handler.entered
