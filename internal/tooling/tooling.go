@@ -48,7 +48,7 @@ type Supervisor interface {
 	Silent() []Silence
 
 	// Members lists the pids that are in the job under the slot's latest process,
-	// which may be a wrapper. It never blocks.
+	// which may be a wrapper. If one is in the last epoch, it lists that alone. It never blocks.
 	Members(slot int) []int
 }
 

@@ -163,7 +163,10 @@ func (s *Server) Members(number int) (pids []int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, v := range s.slot(number).current {
-		if _, open := s.visitors[v]; open {
+		switch _, open := s.visitors[v]; {
+		case open && s.inLatest(v): // The others only ask for its slot, perhaps from elsewhere.
+			return []int{int(v.member.GetPid())}
+		case open:
 			pids = append(pids, int(v.member.GetPid()))
 		}
 	}
