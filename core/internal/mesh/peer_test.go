@@ -3,6 +3,7 @@ package mesh
 import (
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -24,6 +25,16 @@ func (s *slowToHear) Down(Down) {
 	s.heard <- "down"
 }
 
+func receive[T any](t *testing.T, from <-chan T) (value T) {
+	t.Helper()
+	select {
+	case value = <-from:
+	case <-time.After(patience):
+		t.Fatal("the handler was not called")
+	}
+	return value
+}
+
 func TestTheEndOfAConnectionIsReportedBeforeTheNextIsRead(t *testing.T) {
 	handler := &slowToHear{entered: make(chan struct{}, 2), let: make(chan struct{}), heard: make(chan string, 3)}
 	let := sync.OnceFunc(func() { close(handler.let) })
@@ -31,14 +42,14 @@ func TestTheEndOfAConnectionIsReportedBeforeTheNextIsRead(t *testing.T) {
 	m, raw, open := listening(t, "", handler)
 
 	require.NoError(t, open().Close())
-	<-handler.entered
+	receive(t, handler.entered)
 	second := open()
 	require.NoError(t, wire.Write(second, notice(0, 1)))
 	next, _ := m.peer(raw.GetIncarnation(), true)
 	next.send(notice(0, 1))
 	require.NoError(t, wire.Read(second, &wire.Envelope{}), "it has not been taken up")
 	let()
-	require.Equal(t, []string{"down", "message"}, []string{<-handler.heard, <-handler.heard})
+	require.Equal(t, []string{"down", "message"}, []string{receive(t, handler.heard), receive(t, handler.heard)})
 }
 
 // It would be closed with the peer, and a farewell on it would never be read.
