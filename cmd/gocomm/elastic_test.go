@@ -171,15 +171,44 @@ func TestFrozenRankUnderAWrapperIsStopped(t *testing.T) {
 	}
 }
 
+// unaccused runs a script whose ranks never hold each other lost, so that only the launcher can.
+func unaccused(t *testing.T, flags, script string) *session {
+	return shell(t, flags, "export GOCOMM_FAILURE_TIMEOUT=1h; "+script).with("SELF="+self, "GOCOMM_FAILURE_TIMEOUT=100ms")
+}
+
 func TestAStoppedRankThatNobodyIsLeftToAccuseIsEnded(t *testing.T) {
 	t.Parallel()
-	for _, s := range []*session{ranks(t, "-n 3 --keep-going", "sum-forever"), wrapped(t, "-n 3 --keep-going", "sum-forever")} {
-		s.with("GOCOMM_FAILURE_TIMEOUT=1h").start().expect(3, "ready")
-		kill(s, 1, syscall.SIGSTOP)
-		expectState(s, 1, 'T')
-		kill(s, 0, syscall.SIGKILL)
-		assert.Equal(t, 137, s.wait())
-		assert.Contains(t, s.stderr.String(), "stopping what is left of it: rank 1")
+	for flags, note := range map[string]string{
+		"--keep-going":     `stopping what is left of it: rank 1`,
+		"--max-restarts 2": `rank 1 \(pid \d+\) was frozen, and has been killed`,
+	} {
+		for name, script := range map[string]string{"plain": `exec "$SELF" play sum-forever`, "wrapped": `"$SELF" play sum-forever; exit $?`} {
+			t.Run(flags+" "+name, func(t *testing.T) {
+				t.Parallel()
+				s := unaccused(t, "-n 3 "+flags, script).start().expect(3, "ready")
+				kill(s, 1, syscall.SIGSTOP)
+				expectState(s, 1, 'T')
+				kill(s, 0, syscall.SIGKILL)
+				assert.Equal(t, 137, s.wait())
+				assert.Regexp(t, note, s.stderr.String())
+			})
+		}
+	}
+}
+
+func TestAWrappedProgramThatIsStoppedOutsideTheJobIsEnded(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct{ first, wrapper string }{
+		"before init":      {"true", ""},
+		"after finalize":   {`"$SELF" play sum`, ""},
+		"in another group": {"true", "timeout 600"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := unaccused(t, "-n 2 --keep-going", c.first+`; [ $GOCOMM_RANK = 0 ] && exit 4; `+c.wrapper+` sh -c 'kill -STOP $$'; exit $?`)
+			assert.Equal(t, 4, s.run())
+			assert.Contains(t, s.stderr.String(), "stopping what is left of it: rank 1")
+		})
 	}
 }
 

@@ -2,14 +2,18 @@ package launch
 
 import (
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"gocomm/cmd/gocomm/internal/proc"
 )
 
-// isFrozen goes by the member and the job's verdict too, since the wait status of a wrapper shows nothing.
-func (p *process) isFrozen() bool { return p.frozen || p.memberStopped || p.lost }
+// lookInterval is the least time between two readings of the process table for stopped ranks.
+const lookInterval = 500 * time.Millisecond
+
+// isFrozen goes by the verdicts too, since the wait status of a wrapper shows nothing.
+func (p *process) isFrozen() bool { return p.frozen || p.lost }
 
 // isStopped is false for a process that cannot be read.
 func isStopped(pid int) bool {
@@ -17,14 +21,53 @@ func isStopped(pid int) bool {
 	return process.State == 'T'
 }
 
-// heedVerdicts acts on the ranks that the job holds lost by silence. The caller holds the lock.
+// stoppedUnder lists, by pid, the stopped ones among a process and its descendants.
+// A debugger's stop is another state.
+func stoppedUnder(table []proc.Process) map[int][]int {
+	parents, stopped := map[int]int{}, map[int][]int{}
+	for _, p := range table {
+		parents[p.PID] = p.Parent
+	}
+	for _, p := range table {
+		// The table is not of one instant, so a reused pid could close a circle.
+		for pid, depth := p.PID, 0; p.State == 'T' && pid != 0 && depth < len(table); pid, depth = parents[pid], depth+1 {
+			stopped[pid] = append(stopped[pid], p.PID)
+		}
+	}
+	return stopped
+}
+
+// lookForStopped notes which ranks are stopped. After a failure, nobody may be left to accuse them.
+// It counts looks and not time, since the keeper may itself be stopped with the rest.
+func (j *job) lookForStopped(now time.Time) {
+	j.mu.Lock()
+	due := len(j.failures) > 0 && len(j.waiting) == 0 && !j.termed && !j.suspended && now.Sub(j.lookedAt) >= lookInterval
+	j.mu.Unlock()
+	if !due {
+		return
+	}
+	stopped := stoppedUnder(proc.All())
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.lookedAt = now
+	for _, p := range j.running {
+		// Outside the job, nothing tells a wrapper's program from a program's child.
+		members := j.supervisor.Members(p.slot)
+		if slices.ContainsFunc(stopped[p.pid], func(pid int) bool { return len(members) == 0 || slices.Contains(members, pid) }) {
+			p.seenStopped++
+		} else {
+			p.seenStopped = 0
+		}
+	}
+}
+
+// heedVerdicts acts on the ranks that are lost by silence, or by a long stop. The caller holds the lock.
 func (j *job) heedVerdicts() {
 	if j.termed || j.suspended { // SIGTERM comes with SIGCONT, and what was frozen until then must stay known.
 		return
 	}
-	failed := j.anySlotFailed() // The survivors may then all end before a verdict of theirs has come.
 	for _, p := range j.running {
-		p.lost, p.memberStopped = false, failed && slices.ContainsFunc(j.supervisor.Members(p.slot), isStopped)
+		p.lost = time.Duration(p.seenStopped-1)*lookInterval >= j.failureTimeout
 	}
 	for _, silence := range j.supervisor.Silent() {
 		if silence.Slot < 0 || silence.Slot >= j.Size {
@@ -34,7 +77,7 @@ func (j *job) heedVerdicts() {
 		if p.pid == 0 || p.reaped {
 			continue
 		}
-		p.lost = silence.Quorum || isStopped(silence.PID)
+		p.lost = p.lost || silence.Quorum || isStopped(silence.PID)
 		if silence.Quorum && !j.stopping && j.restartsLeft > j.beingKilled() {
 			j.killFrozen(p)
 		} else if silence.Quorum && !p.killed {

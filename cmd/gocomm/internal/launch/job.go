@@ -38,17 +38,17 @@ type process struct {
 	pid            int
 	output         []*label.Stream
 
-	frozen        bool // stopped by a signal; once dismissed, whether it was then
-	memberStopped bool // likewise its member, which is looked at only after a failure
-	lost          bool // the job holds it lost by silence: a quorum does, or its member is stopped too
-	killed        bool // by the launcher, for being lost
-	dismissed     bool // the launcher ended it, so its status says nothing of the job
-	reaped        bool
-	ended         bool // reaped, and nothing in its group is still using its grace period
-	replaced      bool
-	refused       bool // the user has been told that no restart is left for it
-	status        int
-	how           string
+	frozen      bool // stopped by a signal; once dismissed, whether it was then
+	seenStopped int  // at how many looks in a row
+	lost        bool // a quorum holds it so; or it is stopped, and has been accused or outlasted the failure timeout
+	killed      bool // by the launcher, for being lost
+	dismissed   bool // the launcher ended it, so its status says nothing of the job
+	reaped      bool
+	ended       bool // reaped, and nothing in its group is still using its grace period
+	replaced    bool
+	refused     bool // the user has been told that no restart is left for it
+	status      int
+	how         string
 }
 
 func (p *process) String() string {
@@ -74,6 +74,7 @@ func (p *process) fate() string {
 type job struct {
 	Options
 	supervisor     tooling.Supervisor
+	failureTimeout time.Duration
 	program        string
 	env            []string
 	stdout, stderr *label.Sink
@@ -87,6 +88,7 @@ type job struct {
 	failures     []*process // in the order of their ends
 	fatal        *process   // the failure that stopped the job
 	restartsLeft int
+	lookedAt     time.Time     // for stopped ranks
 	lastNote     chan struct{} // closed once every note so far is written
 
 	stopping   bool
@@ -126,6 +128,7 @@ func poke(c chan struct{}) {
 
 // step does whatever is due, and reports whether the job is over.
 func (j *job) step() bool {
+	j.lookForStopped(time.Now())
 	leftovers := j.onlyLeftovers()
 	if !leftovers {
 		j.clearWayForReplacements()

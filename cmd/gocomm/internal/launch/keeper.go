@@ -14,6 +14,7 @@ import (
 
 	"gocomm/cmd/gocomm/internal/label"
 	"gocomm/core"
+	"gocomm/internal/settings"
 	"gocomm/internal/status"
 	"gocomm/internal/tooling"
 )
@@ -55,9 +56,13 @@ func Keep() (int, error) {
 		return 0, err
 	}
 	defer rendezvous.Stop()
+	loaded, err := settings.LoadForRendezvous(settings.Given{Size: options.Size, Env: env})
+	if err != nil {
+		return 0, err
+	}
 
 	j := newJob(options, tooling.Supervise(rendezvous))
-	j.program = program
+	j.program, j.failureTimeout = program, loaded.FailureTimeout
 	j.env = append(env, addressVariable+"="+rendezvous.Ticket(), "GOCOMM_SIZE="+strconv.Itoa(options.Size))
 	writeErrors := make(chan error, 2)
 	j.stdout, j.stderr = label.Sinks(1, 2, func(err error) { writeErrors <- err })
