@@ -31,7 +31,7 @@ $(CUDA_TOOLS): | $(VENV)/has/pip
 	$(call unpack,$@,nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79)
 
 suite-programs: | $(UCX_WHEEL)
-	$(CGO) test -c -o $(GPU_OUT)/ ./core ./tests
+	$(CGO) test -c -o $(GPU_OUT)/ ./core ./tests ./transport/ucx
 
 $(GPU_OUT)/venv/bin/python: | $(VENV)/has/pip
 	$(PYTHON) -m venv --without-pip $(GPU_OUT)/venv
@@ -74,6 +74,7 @@ NETWORK_SUITE = $(call tests_in,tests/network_test.go)
 
 # $(call suite,VARIANT)
 define suite
+	$(if $(filter ucx-%,$(1)),env $(variant.$(1)) $(GPU_OUT)/ucx.test -test.timeout 15m)
 	cd core && env $(variant.$(1)) $(GPU_OUT)/core.test -test.timeout 15m -test.run '^($(CORE_SUITE))$$' -test.skip '$(NOT_VARIED)'
 	cd core && env $(variant.$(1)) $(GPU_OUT)/core.test -test.timeout 15m -test.run '^($(PATH_SUITE))$$'
 	cd tests && env $(variant.$(1)) $(GPU_OUT)/tests.test -test.timeout 15m -faults $(VARIANT_FAULTS) \

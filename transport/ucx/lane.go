@@ -78,8 +78,6 @@ func (l *lane) Arm() (events uint32, ready bool) { return l.arm() }
 func (l *lane) Close() {
 	if l.endpoint != nil && (l.private || len(l.pending) > 0) {
 		l.Worker.Close()
-	} else if l.endpoint != nil {
-		l.disconnect()
 	}
 	l.release()
 }

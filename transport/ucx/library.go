@@ -109,6 +109,7 @@ func configuration(s *settings.Settings, reach link.Reach) []string {
 		set("CUDA_IPC_", "ENABLE_GET_ZCOPY", "on")
 		return append(pairs, "TLS", "sm,self,cuda", "RNDV_SCHEME", "get_zcopy")
 	}
+	pairs = append(pairs, "RESOLVE_REMOTE_EP_ID", "n") // Else UCX would wire up before the greeting.
 	return append(pairs, "RNDV_SCHEME", "auto")
 }
 

@@ -220,8 +220,7 @@ func (f *frames) Close() {
 	f.exposed = len(f.flying) > 0
 	if f.endpoint != nil && f.private {
 		f.Worker.Close()
-	} else if f.endpoint != nil {
-		f.disconnect()
 	}
+	f.cancel()
 	f.release()
 }

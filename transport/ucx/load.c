@@ -15,23 +15,28 @@
 #include <unistd.h>
 
 #define SONAME "libucp.so.0"
-#define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 struct ucp_table shim_table;
 
 /* ---- Exit. UCX's destructors must not run under a thread that is inside it. ---- */
 
 static atomic_int inside, exiting;
+static _Thread_local int entered;
 static pid_t loader;
 
 int shim_enter(void) {
   inside++;
-  if (!exiting) return 1;
+  if (!exiting) return entered = 1;
   inside--;
   return 0;
 }
 
-void shim_leave(void) { inside--; }
+void shim_leave(void) {
+  entered = 0;
+  inside--;
+}
+
+int shim_entered(void) { return entered; }
 
 static void before_exit(void) {
   exiting = 1;
@@ -125,7 +130,7 @@ static const char *resolve(void *handle, struct shim_library *library) {
   shim_table.ucp_get_version(&library->major, &library->minor, &library->patch);
   if (check_version(library)) return problem;
   UCP_FUNCTIONS(RESOLVE)
-  return NULL;
+  return shim_quieten_sends() ? NULL : "its calls of send cannot be guarded, so the death of a peer could crash this process";
 }
 
 const char *shim_load(const char *path, struct shim_library *library) {

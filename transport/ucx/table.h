@@ -21,4 +21,11 @@ enum { OLDEST_MAJOR = 1, OLDEST_MINOR = 13 };
 /* Each use of UCX lies between these. The first refuses once the process exits. */
 int shim_enter(void);
 void shim_leave(void);
+/* Returns whether this thread is between them. */
+int shim_entered(void);
+
+/* Returns whether it could. sockets.c says what for. */
+int shim_quieten_sends(void);
+
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
 #endif

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -95,6 +96,20 @@ def test_ucx_leaves_the_signal_handlers_and_mmap_alone(job, ucx):
 
     asks_for_signals = {**ucx, "UCX_HANDLE_ERRORS": "bt", "UCX_DEBUG_SIGNO": "SIGHUP"}
     assert results(start(job, rank, [ucx, asks_for_signals], before)) == ["ucx", "ucx"]
+
+
+def test_the_hosts_own_sends_through_ucx_still_fail(job, ucx):
+    def rank(comm):
+        exchange(comm)
+        send = ctypes.CDLL(ucx["GOCOMM_UCX_LIBRARY"]).ucs_socket_send_nb
+        send.restype = ctypes.c_int8
+        near, far = socket.socketpair()
+        with near:
+            far.close()
+            return send(near.fileno(), b"x", ctypes.byref(ctypes.c_size_t(1)))
+
+    connection_reset = -25
+    assert results(start(job, rank, [ucx] * 2)) == [connection_reset] * 2
 
 
 @pytest.mark.parametrize("cache", ["y", "n"])

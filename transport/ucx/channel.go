@@ -1,0 +1,175 @@
+package ucx
+
+// #include <stdlib.h>
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"gocomm/internal/fds"
+	"gocomm/internal/status"
+)
+
+// channel is an endpoint, and what UCX has been lent for it. It connects on first use.
+type channel struct {
+	*Worker
+	self, peer uint64 // tag bits
+	remote     []byte
+	endpoint   *C.struct_shim_endpoint
+	fd         int // its own descriptor of the worker's epoll set
+	pending    map[C.uintptr_t]struct{}
+	memory     []byte
+	exposed    bool // the peer has been told of frames in memory, and has not taken them
+	greeting   greeting
+	err        error
+}
+
+// A tag has the sender's rank above the number of a message.
+const numberBits = 48
+
+// newChannel also reports whether it suits device memory.
+func (w *Worker) newChannel(self, peer int, address []byte) (c channel, devices bool, err error) {
+	parts := strings.SplitN(string(address), " ", 5)
+	if len(parts) != 5 || parts[4] == "" {
+		return c, false, errors.New("malformed UCX address")
+	}
+	theirs, takesDevices, local, process := parts[0], parts[1] == "true", parts[2] == "true", parts[3]
+	if theirs != version() {
+		return c, false, status.Errorf(status.Unsupported, "rank %d has UCX %s and rank %d has UCX %s, which cannot reach each other; install one version everywhere",
+			self, version(), peer, status.Printable(theirs))
+	}
+	c = channel{Worker: w, self: uint64(self) << numberBits, peer: uint64(peer) << numberBits, remote: []byte(parts[4]), fd: -1}
+	c.greeting.awaited = !w.context.local && !local
+	lacksIPC := w.context.local && process == thisProcess() // See mostEvents.
+	return c, w.context.devices && takesDevices && !lacksIPC, nil
+}
+
+func (c *channel) fail(err error) {
+	if c.err == nil {
+		c.err = err
+	}
+}
+
+// connect reports whether the channel has an endpoint, even one that has failed.
+func (c *channel) connect() bool {
+	switch {
+	case c.closed:
+		c.fail(errClosed)
+		return false
+	case c.endpoint != nil || c.err != nil:
+		return c.endpoint != nil
+	}
+	fd, err := unix.FcntlInt(uintptr(c.epoll), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		c.fail(err)
+		return false
+	}
+	fds.Add(fd)
+	c.fd, c.pending, c.channels, c.armed = fd, map[C.uintptr_t]struct{}{}, append(c.channels, c), false
+	c.endpoint = (*C.struct_shim_endpoint)(C.malloc(C.sizeof_struct_shim_endpoint)) // UCX keeps its address.
+	*c.endpoint = C.struct_shim_endpoint{}
+	if c.check(C.shim_connect(&c.c, unsafe.Pointer(&c.remote[0]), c.endpoint)) && c.greeting.awaited {
+		c.greet()
+	}
+	return true
+}
+
+// These two wait for the endpoint. Otherwise UCX 1.13 would make one at the peer's
+// request, half of one if the peer had died, and crash on the first send through it.
+func (c *channel) progress() bool { return c.endpoint != nil && c.Worker.progress() }
+
+func (c *channel) arm() (events uint32, ready bool) {
+	if c.endpoint == nil {
+		return 0, false
+	}
+	return c.Worker.arm()
+}
+
+func (c *channel) check(code C.int) (ok bool) {
+	if code < C.SHIM_OK {
+		c.fail(failure(code))
+	}
+	return code == C.SHIM_OK
+}
+
+// usable reports whether something new may be sent.
+func (c *channel) usable() bool { return c.connect() && c.check(c.endpoint.status) && c.err == nil }
+
+func address(buffer []byte) C.uintptr_t {
+	return C.uintptr_t(uintptr(unsafe.Pointer(unsafe.SliceData(buffer))))
+}
+
+func (c *channel) send(buffer []byte, number uint64, sync C.int) C.struct_shim_request {
+	if c.greeting.awaited {
+		return c.greeting.hold(buffer, number, sync)
+	}
+	return c.track(C.shim_send(&c.c, c.endpoint, address(buffer), C.size_t(len(buffer)), C.uint64_t(c.self|number), sync))
+}
+
+func (c *channel) recv(buffer []byte, number uint64) C.struct_shim_request {
+	return c.track(C.shim_recv(&c.c, address(buffer), C.size_t(len(buffer)), C.uint64_t(c.peer|number)))
+}
+
+func (c *channel) track(request C.struct_shim_request) C.struct_shim_request {
+	if c.armed = false; request.handle != 0 {
+		c.pending[request.handle] = struct{}{}
+	}
+	return request
+}
+
+// done reports whether a request has succeeded. One that has failed fails the channel.
+func (c *channel) done(request *C.struct_shim_request) bool {
+	if request.status == statusHeld {
+		*request = c.greeting.held[request.handle].request
+	}
+	if request.status == C.SHIM_PENDING && !c.closed {
+		if request.status = C.shim_test(request.handle); request.status != C.SHIM_PENDING {
+			delete(c.pending, request.handle)
+		}
+	}
+	return c.check(request.status)
+}
+
+func (c *channel) Fd() int { return c.fd }
+
+func (c *channel) Wake() { c.armed = false }
+
+// cancel ends the receives that have not begun.
+func (c *channel) cancel() {
+	for request := range c.pending {
+		C.shim_cancel(&c.c, request)
+	}
+}
+
+// release gives up the channel's descriptor, which its user no longer watches.
+func (c *channel) release() {
+	if c.fd >= 0 {
+		fds.Close(c.fd)
+	}
+	c.fd = -1
+	c.fail(errClosed)
+}
+
+func mapMemory(size int) ([]byte, error) {
+	start, err := unix.MmapPtr(-1, 0, nil, uintptr(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, err
+	}
+	return unsafe.Slice((*byte)(start), size), nil
+}
+
+// unmap frees a link's memory. If a peer on this host may yet read or write it
+// from outside, its addresses stay taken, and the attempt fails.
+func unmap(memory []byte, exposed bool) {
+	start, size := unsafe.Pointer(unsafe.SliceData(memory)), uintptr(len(memory))
+	if exposed {
+		_, _ = unix.MmapPtr(-1, 0, start, size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED|unix.MAP_NORESERVE)
+	} else if size > 0 {
+		_ = unix.MunmapPtr(start, size)
+	}
+}
