@@ -56,7 +56,7 @@ func (l *lane) Start(piece link.Piece) link.Move {
 func (l *lane) Done(move *link.Move) bool {
 	request := C.struct_shim_request{handle: C.uintptr_t(move.Handle), status: C.int(move.Status)}
 	done := l.done(&request)
-	if move.Status = int32(request.status); done && move.OnDevice {
+	if move.Handle, move.Status = uintptr(request.handle), int32(request.status); done && move.OnDevice {
 		move.OnDevice, l.devicePieces, l.events = false, l.devicePieces-1, 0
 	} else if done && move.OnHost {
 		move.OnHost, l.hostPieces, l.events = false, l.hostPieces-1, 0

@@ -65,7 +65,8 @@ type side struct {
 	link     link.Link
 	lifeline int // the far end, which stays open so that UCX alone has to tell of the peer
 	lane     link.Lane
-	moves    []link.Move
+	moves    []link.Move // receives
+	flying   []link.Move // sends that have not ended
 
 	out, in        []byte
 	sent, received int
@@ -94,7 +95,7 @@ func (s *side) do(o order) (r report) {
 	case s.lane != nil:
 		err = s.useLane(o.Verb)
 	}
-	if r.Done = s.sent == messages && s.received == messages; err != nil {
+	if r.Done = s.sent == messages && len(s.flying) == 0 && s.received == messages; err != nil {
 		r.Problem = err.Error()
 	}
 	return r
@@ -146,8 +147,11 @@ func (s *side) useLink(v verb) error {
 
 // useLane asks for progress before it starts a piece, as the engine does.
 func (s *side) useLane(v verb) error {
-	if s.lane.Progress(); v == send && s.sent < messages {
-		s.lane.Start(link.Piece{Data: s.out, Sending: true})
+	for s.lane.Progress(); len(s.flying) > 0 && s.lane.Done(&s.flying[0]); {
+		s.flying = s.flying[1:]
+	}
+	if v == send && s.sent < messages {
+		s.flying = append(s.flying, s.lane.Start(link.Piece{Data: s.out, Sending: true}))
 		s.sent++
 	} else if v == receive && len(s.moves) < messages {
 		s.moves = append(s.moves, s.lane.Start(link.Piece{Data: s.place(len(s.moves))}))
