@@ -50,10 +50,12 @@ func (j *job) lookForStopped(now time.Time) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.lookedAt = now
+	failed := j.anySlotFailed()
 	for _, p := range j.running {
 		// Outside the job, nothing tells a wrapper's program from a program's child.
+		// That guess is not worth a healthy rank while the job can still succeed.
 		members := j.supervisor.Members(p.slot)
-		if slices.ContainsFunc(stopped[p.pid], func(pid int) bool { return len(members) == 0 || slices.Contains(members, pid) }) {
+		if slices.ContainsFunc(stopped[p.pid], func(pid int) bool { return failed && len(members) == 0 || slices.Contains(members, pid) }) {
 			p.seenStopped++
 		} else {
 			p.seenStopped = 0

@@ -47,9 +47,10 @@ func startUntil(t *testing.T, state byte, script string) (leader, found int) {
 // afterAFailure makes a job with one rank left, and a failure timeout of two looks.
 // lostAfter takes so many steps, so far apart.
 func afterAFailure(pid int, members ...int) (j *job, lostAfter func(steps int, apart time.Duration) bool) {
-	j = newJob(Options{Size: 1}, quietJob{members: members})
+	j = newJob(Options{Size: 2}, quietJob{members: members})
+	j.slots[1].status = 1
 	p, now := j.slots[0], time.Now()
-	p.pid, j.running[pid], j.waiting, j.failures, j.failureTimeout = pid, p, nil, []*process{{}}, 2*lookInterval
+	p.pid, j.running[pid], j.waiting, j.failures, j.failureTimeout = pid, p, nil, j.slots[1:], 2*lookInterval
 	return j, func(steps int, apart time.Duration) bool {
 		for range steps {
 			now = now.Add(apart)
@@ -88,6 +89,16 @@ func TestALiveMemberIsNotLostForAnotherProcess(t *testing.T) {
 	other, _ := startUntil(t, 'S', `exec sleep 600`)
 	_, lostAfter = afterAFailure(other, child)
 	require.False(t, lostAfter(3, lookInterval), "its pid is of another namespace")
+}
+
+func TestARankOutsideTheJobIsLostOnlyIfAFailureStands(t *testing.T) {
+	parent, _ := startUntil(t, 'T', `sh -c 'kill -STOP $$'; exit $?`)
+	j, lostAfter := afterAFailure(parent)
+	j.slots[1].status = 0
+	require.False(t, lostAfter(3, lookInterval), "a restart has made up for the failure")
+
+	j.slots[1].status = 1
+	require.True(t, lostAfter(3, lookInterval))
 }
 
 func TestARankInADebuggerIsNotLost(t *testing.T) {

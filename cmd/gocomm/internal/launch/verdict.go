@@ -14,7 +14,7 @@ import (
 func (j *job) onlyLeftovers() bool {
 	var running, ended []int
 	j.mu.Lock()
-	failed := slices.ContainsFunc(j.slots, func(p *process) bool { return p.status != 0 })
+	failed := j.anySlotFailed()
 	possible := !j.stopping && len(j.waiting) == 0 && len(j.running) > 0
 	for _, p := range j.slots {
 		switch frozen := p.isFrozen() && !j.suspended; {
@@ -31,6 +31,10 @@ func (j *job) onlyLeftovers() bool {
 	// If no slot of the last epoch has ended for good, the replacements start a new job.
 	return possible && len(ended) > 0 &&
 		!slices.ContainsFunc(running, j.supervisor.InLastEpoch) && slices.ContainsFunc(ended, j.supervisor.InLastEpoch)
+}
+
+func (j *job) anySlotFailed() bool {
+	return slices.ContainsFunc(j.slots, func(p *process) bool { return p.status != 0 })
 }
 
 // verdict gives the exit status of a job that is over, and the lines that explain it.
